@@ -1,0 +1,1 @@
+"""Primitives that everything else stands on. They import nothing from above."""

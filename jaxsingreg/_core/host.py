@@ -1,0 +1,65 @@
+"""The host rule: data that never touched JAX get float64 answers, as NumPy arrays."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_widened = contextvars.ContextVar("widened", default=False)
+
+
+def is_widened() -> bool:
+    """Whether the current call runs in float64 only because of the host rule."""
+    return _widened.get()
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def holds_jax(value: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
+def host_rule(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` at once and in float64 when no argument holds a JAX array.
+
+    A concrete random key in the parameter named `key` does not count as one.
+    """
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if is_traced(given.pop("key", None)) or holds_jax(given):
+            return function(*args, **kwargs)
+        # Inside a caller's jit, a staged call would be lowered after float64 is off again.
+        with jax.ensure_compile_time_eval():
+            if jax.config.read("jax_enable_x64"):
+                return function(*args, **kwargs)
+            with _in_float64():
+                return jax.tree.map(_to_numpy, function(*args, **kwargs))
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def _in_float64() -> Iterator[None]:
+    token = _widened.set(True)
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        _widened.reset(token)
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return np.array(leaf) if isinstance(leaf, jax.Array) else leaf

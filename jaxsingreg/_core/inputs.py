@@ -1,0 +1,188 @@
+"""Turn what users hold into arrays, and refuse what cannot be right."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .host import holds_jax, is_traced, is_widened
+from .rank import default_cutoff
+
+MAX_COLUMNS = 20_000
+
+Data = Array | np.ndarray
+
+
+def as_array(name: str, value: Any) -> Data:
+    """A real floating array; host data stay on the host."""
+    if holds_jax(value):
+        array = jnp.asarray(value)
+    else:
+        array = _host_array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} is complex ({array.dtype}); only real data are supported")
+    if array.dtype in (np.float32, np.float64):
+        return array
+    is_half = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return array.astype(np.float32 if is_half else float)
+
+
+def _host_array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asanyarray(value)
+        if array.dtype.kind in "USmM":
+            raise TypeError(f"its dtype is {array.dtype}")
+        if array.ndim > 1 and array.shape[-1] > MAX_COLUMNS:
+            return array  # refused by the caller; converting would copy it first
+        if array.dtype.kind == "O" or np.ma.isMaskedArray(array):
+            array = np.ma.filled(array.astype(float), np.nan)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} is not an array of numbers: {error}") from None
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
+def as_columns(name: str, value: Any) -> Data:
+    """A `(rows, columns)` array, where one dimension means one column."""
+    array = as_array(name, value)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but must be (N,) or (N, columns); "
+            "use jax.vmap for a batch of problems"
+        )
+    return array[:, None] if array.ndim == 1 else array
+
+
+def working_dtype(*arrays: Data) -> np.dtype:
+    if is_widened() or any(array.dtype == np.float64 for array in arrays):
+        return jax.dtypes.canonicalize_dtype(np.float64)
+    return np.dtype(np.float32)
+
+
+def cutoff_for(array: Data) -> float:
+    """The relative error that `array` carries once JAX holds it."""
+    return default_cutoff(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def check_width(name: str, columns: int, hint: str = "") -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"{name}: {columns} columns exceed the limit of {MAX_COLUMNS}{hint}")
+
+
+def check_finite(name: str, array: Data, ignored: np.ndarray | None = None) -> None:
+    """Refuse non-finite host data. In JAX arrays they become NaN results instead."""
+    if not isinstance(array, np.ndarray):
+        return
+    finite = np.isfinite(array)
+    if ignored is not None:
+        finite[ignored] = True
+    if not finite.all():
+        index = np.unravel_index(np.argmin(finite), finite.shape)
+        labels = {1: ["entry"], 2: ["row", "column"]}.get(array.ndim, ["index"] * array.ndim)
+        place = ", ".join(f"{label} {i}" for label, i in zip(labels, index, strict=True))
+        raise ValueError(f"{name} holds {array[index]}" + (f" at {place}" if place else ""))
+
+
+def as_vector(name: str, value: Any, length: int) -> Data:
+    """A finite `(length,)` array, from one or from a scalar."""
+    array = as_array(name, value)
+    if array.shape not in ((), (length,)):
+        raise ValueError(f"{name} has shape {array.shape}, but must be a scalar or ({length},)")
+    check_finite(name, array)
+    return array if array.ndim else array.reshape(1).repeat(length)
+
+
+class Rows(NamedTuple):
+    """Checked regression data."""
+
+    x: Data
+    y: Data
+    weights: Data | None
+
+
+def as_rows(x: Any, y: Any, weights: Any = None) -> Rows:
+    x, y = as_columns("x", x), as_columns("y", y)
+    hint = "; samples must be rows, and these data look transposed"
+    if len(x) != len(y):
+        transposed = x.shape[1] == y.shape[1] > 1 or x.shape[1] == len(y) or y.shape[1] == len(x)
+        raise ValueError(
+            f"x has shape {x.shape} and y has shape {y.shape}, but both need one row per "
+            f"sample{hint if transposed else ''}"
+        )
+    check_width("x and y", x.shape[1] + y.shape[1], hint if len(x) < x.shape[1] else "")
+    if len(y) == 0 or y.shape[1] == 0:
+        raise ValueError(f"y has shape {y.shape}, but needs at least one row and one column")
+    weights = None if weights is None else _as_weights(weights, len(x))
+    if not is_traced(weights) and not (holds_jax(x) and holds_jax(y)):
+        ignored = None if weights is None else np.asarray(weights) == 0
+        check_finite("x", x, ignored)
+        check_finite("y", y, ignored)
+    return Rows(x, y, weights)
+
+
+def _as_weights(value: Any, rows: int) -> Data:
+    weights = as_array("weights", value)
+    if weights.shape != (rows,):
+        raise ValueError(f"weights has shape {weights.shape}, but must be ({rows},)")
+    if isinstance(weights, np.ndarray):
+        bad = ~np.isfinite(weights) | (weights < 0)
+        if bad.any():
+            row = np.argmax(bad)
+            raise ValueError(
+                f"weights holds {weights[row]} at row {row}; they must be finite and not negative"
+            )
+    return weights
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
+def as_rank(rank: Any, most: int) -> Data | None:
+    if rank is None:
+        return None
+    array = rank if isinstance(rank, Array) else np.asarray(rank)
+    if array.shape != () or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"rank must be an integer, not {rank!r}")
+    if not is_traced(rank) and not 0 <= int(rank) <= most:
+        raise ValueError(f"rank is {rank}, but must lie between 0 and {most}")
+    return array.astype(np.int32)
+
+
+def as_resolution(resolution: Any, responses: int) -> Data | None:
+    if resolution is None:
+        return None
+    steps = as_vector("resolution", resolution, responses)
+    if not is_traced(steps) and not (np.asarray(steps) >= 0).all():
+        raise ValueError(f"resolution is {resolution}, but steps cannot be negative")
+    return steps
+
+
+def as_rtol(rtol: Any) -> Data | None:
+    if rtol is None:
+        return None
+    if isinstance(rtol, bool) or not (isinstance(rtol, numbers.Real) or np.shape(rtol) == ()):
+        raise TypeError(f"rtol must be a number, not {rtol!r}")
+    array = as_array("rtol", rtol)
+    if not is_traced(array) and not 0 <= float(array) < 1:
+        raise ValueError(f"rtol is {rtol}, but must lie in [0, 1)")
+    return array
+
+
+def cast(tree: Any, dtype: np.dtype) -> Any:
+    """Every floating leaf in `dtype`."""
+    return jax.tree.map(
+        lambda a: jnp.asarray(a, dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
+    )
+
+
+def blank_where(failed: Array, tree: Any) -> Any:
+    """NaN in every floating leaf if `failed`. No derivative passes through a failure."""
+    return jax.tree.map(
+        lambda a: jnp.where(failed, jnp.nan, a) if jnp.issubdtype(a.dtype, jnp.floating) else a,
+        tree,
+    )

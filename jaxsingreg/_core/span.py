@@ -1,0 +1,216 @@
+"""The range and null space of a covariance, in the units given.
+
+A rank is decided with every column on its own scale, but a pseudo-inverse, an
+orthonormal basis and a pseudo-determinant depend on the units. The danger in going back
+is that rounding in a column of large units outweighs a whole column of small ones.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from .arithmetic import (
+    diagonal,
+    indices,
+    keep_leading,
+    or_one,
+    product,
+    transpose,
+)
+from .batching import where_needed
+from .factor import (
+    complete_qr,
+    first_largest,
+    invert_order,
+    loop,
+    pick_column,
+    place,
+    place_the_rest,
+    project_out,
+    set_row,
+    solve_leading,
+    take_rows,
+    unplaced,
+)
+from .rank import Pivoted
+from .tangents import carried_by, with_rule, zero_tangent
+
+# Columns whose floors lie within this factor need no second pivoting.
+_SIMILAR_UNITS = 16
+
+
+class Span(eqx.Module):
+    """What densities and minimum norms need of a singular covariance `Σ`.
+
+    Attributes
+    ----------
+    whitener
+        `H` with `H H' = Σ⁺`. Columns past `rank` are zero.
+    support, relations
+        Orthonormal columns spanning the range; orthonormal rows spanning the null space.
+    """
+
+    rank: Array
+    logpdet: Array
+    whitener: Array
+    support: Array
+    relations: Array
+
+
+def span_of(
+    pivoted: Pivoted, floor: Array, rounding: Array | float, right: Array | None = None
+) -> tuple[Span, Array]:
+    """The span of `T'T` for `T = pivoted.rows * floor`, and `T⁺ right`. In lanes.
+
+    `rounding` is the error of a column in units of its floor.
+    """
+    rows, position, rank = pivoted
+    right = rows[:, :0] if right is None else right
+    present = (rows != 0).any(0)
+    largest = jnp.where(present, floor, 0).max(0, initial=0)
+    smallest = jnp.where(present, floor, jnp.inf).min(0, initial=jnp.inf)
+    rows, right, position = where_needed(
+        largest > _SIMILAR_UNITS * smallest,
+        lambda: _pivot_by_units(pivoted, floor, rounding, right),
+        (rows, right, position),
+    )
+
+    # Each row now leads with about its largest entry, so dividing by that leaves a well
+    # conditioned matrix, and reflecting onto the pivots keeps small entries accurate.
+    rows = rows * floor[None]
+    peak = or_one(jnp.abs(rows).max(1, initial=0))[:, None]
+    basis, upper = complete_qr(take_rows(transpose(rows / peak), invert_order(position)))
+    basis = take_rows(basis, position)
+    steps, columns = rows.shape[:2]
+    whitener = transpose(solve_leading(upper, transpose(basis)[:steps], rank) / peak)
+    sizes = or_one(keep_leading(jnp.abs(diagonal(upper)) * peak[:, 0], rank))
+    span = Span(
+        rank=rank,
+        logpdet=2 * jnp.log(sizes).sum(0),
+        whitener=whitener,
+        support=keep_leading(basis, rank, axis=1),
+        relations=keep_leading(transpose(basis)[::-1], columns - rank),
+    )
+    return span, product(whitener, right)
+
+
+def _pivot_by_units(
+    pivoted: Pivoted, floor: Array, rounding: Array | float, right: Array
+) -> tuple[Array, Array, Array]:
+    """Triangularise again, taking the largest column in its own units first.
+
+    Once the earlier pivots explain a column to rounding, its later entries are exactly
+    zero, so it cannot leak into the directions of smaller columns.
+    """
+    rows, _, rank = pivoted
+    columns = rows.shape[1]
+
+    def step(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        a, result, combination, unexplained, position = state
+        size = jnp.sqrt(jnp.square(a[:, :columns]).sum(0))
+        # Rounding adds up over the pivots that were combined to cancel a column.
+        cancelled = jnp.sqrt(1 + jnp.square(combination).sum(0))
+        free = position < 0
+        unexplained &= free & (size > rounding * cancelled)
+        by_units = jnp.where(unexplained, size * floor, -1)
+        by_size = jnp.where(free, size, -1)
+        column = first_largest(jnp.where(unexplained.any(0)[None], by_units, by_size))
+
+        a, row = project_out(a, column)
+        active = (index < rank)[None]
+        counts = unexplained | (indices(columns, 2) == column[None])
+        own = jnp.where(counts & active, row[:columns], 0)
+        ratio = own / or_one(pick_column(own[None], column))
+        combination -= pick_column(combination, column)[:, None] * ratio[None]
+        return (
+            a,
+            set_row(result, index, jnp.concatenate([own, row[columns:] * active.astype(row.dtype)])),
+            set_row(combination, index, ratio),
+            unexplained,
+            jnp.where(active, place(position, column, index), position),
+        )
+
+    a = jnp.concatenate([rows, right], axis=1)
+    everyone = jnp.ones_like(rows[0], bool)
+    start = (a, jnp.zeros_like(a), jnp.zeros_like(rows), everyone, unplaced(rows[0]))
+    _, result, _, _, position = loop(rank.max(), step, start)
+    return result[:, :columns], result[:, columns:], place_the_rest(position)
+
+
+def differentiable_span(span: Span, cov: Array, scale: Array) -> Span:
+    """`span` as a function of the carrier `cov = Σ / outer(scale, scale)`."""
+
+    def tangent(span: Span, d_cov: Array, scale: Array) -> Span:
+        motion = span_motion(span.whitener, span.relations, d_cov, scale)
+        return Span(
+            rank=zero_tangent(span.rank),
+            logpdet=jnp.trace(motion.stretch),
+            whitener=motion.d_whitener,
+            support=product(motion.tilt, span.support),
+            relations=motion.d_relations,
+        )
+
+    return with_rule(tangent, span, cov, scale)
+
+
+class Motion(NamedTuple):
+    stretch: Array
+    tilt: Array
+    d_whitener: Array
+    d_relations: Array
+
+
+def span_motion(whitener: Array, relations: Array, d_cov: Array, scale: Array) -> Motion:
+    """How a span moves when `Σ / outer(scale, scale)` changes at fixed rank."""
+    # dΣ splits into a stretch inside the support, H' dΣ H, and a tilt towards the null
+    # space, N'N dΣ Σ⁺. Bases are carried along without rotating in place.
+    scaled = scale[:, None] * whitener
+    pushed = product(d_cov, scaled)
+    stretch = product(scaled.T, pushed)
+    turn = product(product(relations * scale[None], pushed), whitener.T)
+    tilt = product(relations.T, turn)
+    d_whitener = product(tilt, whitener) - product(whitener, stretch) / 2
+    return Motion(stretch, tilt, d_whitener, -turn)
+
+
+class Cholesky(NamedTuple):
+    """A pivoted Cholesky factor `F`, and the triangular `W` with `W'F = I`."""
+
+    factor: Array
+    inverse: Array
+
+
+def cholesky_of(pivoted: Pivoted, floor: Array) -> Cholesky:
+    """The factor of `T'T` for `T = pivoted.rows * floor`. In lanes."""
+    floor = floor[:, None]
+    return Cholesky(transpose(pivoted.rows) * floor, pivoted.inverse() / floor)
+
+
+def differentiable_cholesky(
+    cholesky: Cholesky, cov: Array, scale: Array
+) -> tuple[Array, Array]:
+    """The factor as a function of the carrier `cov`, and the log growth of each pivot.
+
+    The growth is zero in value; only its derivatives matter.
+    """
+
+    def tangent(value: tuple[Array, ...], d_cov: Array) -> tuple[Array, ...]:
+        factor, inverse, _ = value
+        pushed = product(d_cov, inverse)
+        stretch = product(inverse.T, pushed)
+        upper = jnp.triu(stretch, 1) + jnp.tril(jnp.triu(stretch)) / 2
+        d_factor = pushed - product(factor, upper)
+        return d_factor, -product(inverse, upper), jnp.diagonal(upper)
+
+    factor, inverse = cholesky
+    value = (factor / scale[:, None], inverse * scale[:, None], jnp.zeros_like(factor[0]))
+    scaled, _, growth = with_rule(tangent, value, cov)
+    return carried_by(factor, scaled * scale[:, None]), growth
+
+
+def excess_off_support(span: Span, deviations: Array, slack: Array) -> Array:
+    """By how much each row breaks each relation, beyond a `slack` in every entry."""
+    broken = jnp.abs(product(deviations, span.relations.T))
+    return jnp.maximum(broken - product(slack, jnp.abs(span.relations.T)), 0)

@@ -1,0 +1,1 @@
+"""Normal distributions whose covariance may be singular."""

@@ -1,0 +1,226 @@
+"""Find the rank and support of a covariance that the user gives, whole or as a factor."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.arithmetic import (
+    diagonal,
+    gram,
+    keep_leading,
+    norm,
+    or_one,
+    pad_to,
+    product,
+    symmetric,
+    transpose,
+)
+from .._core.batching import broadcast_lanes, run_kernel
+from .._core.factor import (
+    first_largest,
+    in_lanes,
+    pick_column,
+    place,
+    place_the_rest,
+    set_row,
+    unplaced,
+)
+from .._core.host import host_rule
+from .._core.inputs import (
+    as_array,
+    as_rank,
+    blank_where,
+    cast,
+    check_finite,
+    check_width,
+    cutoff_for,
+    working_dtype,
+)
+from .._core.rank import Pivoted, above_cutoff, as_floor, prefer_earlier, reveal
+from .._core.span import (
+    Cholesky,
+    Span,
+    cholesky_of,
+    differentiable_cholesky,
+    differentiable_span,
+    span_of,
+)
+from .._core.truncate import Axes, leading_part, principal_axes, truncated
+
+_CPU_CHUNK_ELEMENTS = 2**13
+
+
+class Covariance(NamedTuple):
+    """An analysed covariance. `floor` is the spread it could hide in each variable."""
+
+    factor: Array
+    span: Span
+    floor: Array
+
+
+class _Revealed(NamedTuple):
+    pivoted: Pivoted
+    scale: Array
+    floor: Array
+    rounding: Array | float
+    failed: Array
+
+
+@host_rule
+def analyse_cov(name: str, value: Any, rank: Any = None) -> Covariance:
+    """Analyse a `(p, p)` covariance, cut to its `rank` largest eigenvalues if given."""
+    cov = as_array(name, value)
+    if cov.ndim != 2 or not 0 < cov.shape[0] == cov.shape[1]:
+        raise ValueError(
+            f"{name} has shape {cov.shape}, but must be (p, p); use jax.vmap for a batch"
+        )
+    check_width(name, len(cov))
+    check_finite(name, cov)
+    result = _analyse(cov, as_rank(rank, len(cov)), False, cutoff_for(cov), working_dtype(cov))
+    if isinstance(cov, np.ndarray) and not isinstance(rank, Array):
+        if np.isnan(result.span.logpdet):
+            raise ValueError(_explain_failure(name, cov))
+    return result
+
+
+@host_rule
+def analyse_factor(name: str, value: Any, rank: Any = None) -> Covariance:
+    """Analyse the covariance `F F'` of a `(p, k)` factor."""
+    factor = as_array(name, value)
+    if factor.ndim != 2 or len(factor) == 0:
+        raise ValueError(
+            f"{name} has shape {factor.shape}, but must be (p, k); use jax.vmap for a batch"
+        )
+    check_width(name, len(factor))
+    check_finite(name, factor)
+    rank = as_rank(rank, len(factor))
+    return _analyse(factor, rank, True, cutoff_for(factor), working_dtype(factor))
+
+
+def _explain_failure(name: str, cov: np.ndarray) -> str:
+    scale = np.sqrt(np.abs(np.diagonal(cov)).astype(float))
+    scale[scale == 0] = scale.max() or 1
+    correlation = cov / scale[:, None] / scale[None]
+    skew = np.abs(correlation - correlation.T)
+    lowest = np.linalg.eigvalsh(correlation / 2 + correlation.T / 2)[0]
+    if skew.max() > _clearly_wrong(cutoff_for(cov), len(cov)):
+        i, j = np.unravel_index(np.argmax(skew), skew.shape)
+        return f"{name} is not symmetric: [{i}, {j}] is {cov[i, j]} and [{j}, {i}] is {cov[j, i]}"
+    return (
+        f"{name} is not positive semidefinite: on the correlation scale it has the "
+        f"eigenvalue {lowest:.3g}"
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _analyse(
+    matrix: Array, rank: Array | None, is_factor: bool, cutoff: float, dtype: np.dtype
+) -> Covariance:
+    matrix = cast(matrix, dtype)
+
+    def kernel(*args: Any) -> tuple[Any, ...]:
+        matrix, rank = broadcast_lanes(jax.tree.map(in_lanes, args))
+        found = (_reveal_factor if is_factor else _reveal_cov)(matrix, cutoff)
+        kept, axes = found.pivoted, None
+        if rank is not None:
+            weight = found.floor / or_one(found.scale.max(0, keepdims=True))
+            axes, rotation = principal_axes(kept.rows * weight[None])
+            kept = truncated(kept, rotation, jnp.clip(rank, 0, kept.rank))
+        span, _ = span_of(kept, found.floor, found.rounding)
+        is_cut = kept.rank < found.pivoted.rank
+        cholesky = cholesky_of(kept, found.floor)
+        return span, cholesky, axes, is_cut, found.scale, found.floor, found.failed
+
+    chunk = max(_CPU_CHUNK_ELEMENTS // max(matrix.size, 1), 2)
+    span, cholesky, axes, is_cut, scale, floor, failed = run_kernel(
+        kernel, matrix, rank, cpu_chunk=chunk
+    )
+    largest, scale = or_one(scale.max()), or_one(scale)
+    scaled = jnp.where(failed, 0, matrix) / scale[:, None]
+    carrier = gram(scaled.T) if is_factor else symmetric(scaled / scale[None])
+    if axes is not None:
+        carrier = jnp.where(is_cut, _cut(carrier, scale / largest, axes, span.rank), carrier)
+    if is_factor and rank is None:
+        factor = matrix
+    else:
+        factor, _ = differentiable_cholesky(cholesky, carrier, scale)
+    result = Covariance(factor, differentiable_span(span, carrier, scale), floor)
+    return blank_where(failed, result)
+
+
+def _cut(correlation: Array, scale: Array, axes: Axes, rank: Array) -> Array:
+    kept = leading_part(correlation * scale[:, None] * scale[None], axes, rank)
+    return kept / scale[:, None] / scale[None]
+
+
+def _reveal_factor(factor: Array, cutoff: float) -> _Revealed:
+    failed = ~jnp.isfinite(factor).all(0).all(0)
+    rows = jnp.where(failed[None, None], 0, transpose(factor))
+    rows = pad_to(rows, max(len(rows), 1))
+    scale = norm(rows)
+    floor = as_floor(cutoff * scale)
+    return _Revealed(reveal(rows / floor[None], len(rows))[0], scale, floor, 1.0, failed)
+
+
+def _variance_cutoff(cutoff: float, side: int) -> float:
+    # Rounding in the entries of a correlation matrix adds up over its rows.
+    return cutoff * max(1.0, side / 4)
+
+
+def _clearly_wrong(cutoff: float, side: int) -> float:
+    """The error in a correlation that rounding cannot explain."""
+    return math.sqrt(_variance_cutoff(cutoff, side))
+
+
+def _reveal_cov(cov: Array, cutoff: float) -> _Revealed:
+    side = len(cov)
+    hidden, wrong = _variance_cutoff(cutoff, side), _clearly_wrong(cutoff, side)
+    variance = diagonal(cov)
+    scale = jnp.sqrt(jnp.maximum(variance, 0))
+    # A variable without variance has no scale; what it holds must be the others' rounding.
+    fallback = as_floor(scale.max(0, keepdims=True) * math.sqrt(hidden / wrong))
+    divisor = jnp.where(variance > 0, scale, fallback)
+    correlation = cov / divisor[:, None] / divisor[None]
+
+    present = variance > 0
+    usable = present[:, None] & present[None] & (jnp.abs(correlation) < 2)
+    rows, position, pivots = _pivoted_cholesky(
+        symmetric(jnp.where(usable, correlation, 0)) / hidden
+    )
+    failed = ~(jnp.abs(correlation - hidden * gram(rows)) <= wrong).all(0).all(0)
+    rank = jnp.where(failed, 0, above_cutoff(pivots, side))
+    scale = jnp.where(failed[None], 0, scale)
+    # The factor's rounding is the matrix's, divided by the smallest pivot.
+    rounding = 1 / jnp.where(pivots > 1, pivots, jnp.inf).min(0, keepdims=True)
+    pivoted = Pivoted(keep_leading(rows, rank), position, rank)
+    return _Revealed(pivoted, scale, as_floor(math.sqrt(hidden) * scale), rounding, failed)
+
+
+def _pivoted_cholesky(a: Array) -> tuple[Array, Array, Array]:
+    """Rows, places and pivots, stopping where the remaining variances are at most 1."""
+    preference = prefer_earlier(len(a), a.dtype)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        return (state[0] < len(a)) & (state[1] > 1).any()
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        index, remaining, rows, position, pivots = state
+        column = first_largest(jnp.where(remaining > 1, remaining * preference, 0))
+        variance = pick_column(remaining[None], column)
+        active = variance > 1
+        pivot = jnp.sqrt(jnp.where(active, variance, 0))
+        explained = product(pick_column(rows, column)[None], rows)[0]
+        row = (pick_column(a, column) - explained) / or_one(pivot)
+        row = jnp.where(active & (position < 0), row, 0)
+        position = jnp.where(active, place(position, column, index), position)
+        remaining = jnp.where(position < 0, remaining - row * row, 0)
+        return index + 1, remaining, set_row(rows, index, row), position, set_row(pivots, index, pivot[0])
+
+    start = (jnp.int32(0), diagonal(a), jnp.zeros_like(a), unplaced(a[0]), jnp.zeros_like(a[0]))
+    _, _, rows, position, pivots = lax.while_loop(unfinished, step, start)
+    return rows, place_the_rest(position), pivots

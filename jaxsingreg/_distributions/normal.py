@@ -1,0 +1,209 @@
+"""The normal distribution on the support of its covariance."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from .._core.arithmetic import gram, norm, product
+from .._core.host import host_rule
+from .._core.inputs import (
+    Data,
+    as_array,
+    as_vector,
+    cast,
+    check_finite,
+    cutoff_for,
+    working_dtype,
+)
+from .._core.results import check_single, describe
+from .._core.span import Span, excess_off_support
+from .covariance import Covariance, analyse_cov, analyse_factor
+
+LOG_2PI = math.log(2 * math.pi)
+# A direction that was dropped may be as large as the floor; a point is allowed twice that.
+FLOORS_ALLOWED = 2
+
+
+class SingularNormal(eqx.Module):
+    """`N(mean, cov)`, with its density on the affine subspace where it lives.
+
+    There the density is `exp(-d' cov⁺ d / 2) / sqrt((2π)^rank pdet cov)` for
+    `d = z - mean`, and elsewhere it is zero (Kuntz and Rawlings, Proposition 5).
+
+    Parameters
+    ----------
+    mean
+        `(p,)`, or a scalar.
+    cov
+        `(p, p)`, symmetric and positive semidefinite. Its rank is judged on the
+        correlation scale. A covariance hides spreads below `sqrt(eps)` of its own, so
+        prefer `from_factor` if you have a factor.
+
+    Examples
+    --------
+    >>> import jaxsingreg as jsr
+    >>> normal = jsr.SingularNormal([0, 0], [[1, 1], [1, 1]])
+    >>> normal.log_prob([[1, 1], [1, 0]]).round(4).tolist()
+    [-1.7655, -inf]
+    """
+
+    mean: Float[Array, "*batch p"]
+    _covariance: Covariance
+
+    def __init__(self, mean: Any, cov: Any) -> None:
+        self.mean, self._covariance = _parameters(mean, cov, is_factor=False)
+
+    @classmethod
+    def from_factor(cls, mean: Any, factor: Any) -> "SingularNormal":
+        """The distribution of `mean + factor @ e` for standard normal `e`.
+
+        `factor` is `(p, k)` for any `k`, and need not have full rank.
+        """
+        return cls._assemble(*_parameters(mean, factor, is_factor=True))
+
+    @classmethod
+    def _assemble(cls, mean: Array, covariance: Covariance) -> "SingularNormal":
+        self = object.__new__(cls)
+        object.__setattr__(self, "mean", mean)
+        object.__setattr__(self, "_covariance", covariance)
+        return self
+
+    @property
+    def rank(self) -> Int[Array, "*batch"]:
+        """The dimension of the support."""
+        return self._covariance.span.rank
+
+    @property
+    def factor(self) -> Float[Array, "*batch p k"]:
+        """`F` with `cov = F F'`."""
+        return self._covariance.factor
+
+    @property
+    @host_rule
+    def cov(self) -> Float[Array, "*batch p p"]:
+        return _cov(self.factor)
+
+    @host_rule
+    def entropy(self) -> Float[Array, "*batch"]:
+        """The differential entropy on the support, `(rank ln 2πe + ln pdet cov) / 2`."""
+        return _entropy(self._covariance.span)
+
+    @host_rule
+    def log_prob(self, z: Any) -> Float[Array, "..."]:
+        """The log density at each `(..., p)` point, and `-inf` off the support."""
+        z = self._points(z)
+        cutoff = max(cutoff_for(z), cutoff_for(self.mean))
+        return _log_prob(self, z, cutoff, self._dtype(z))
+
+    @host_rule
+    def distance(self, z: Any) -> Float[Array, "..."]:
+        """The Euclidean distance from each `(..., p)` point to the support."""
+        z = self._points(z)
+        return _distance(self, z, self._dtype(z))
+
+    @host_rule
+    def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Float[Array, "... p"]:
+        """Draws of shape `(*shape, p)`, differentiable in the parameters."""
+        check_single(self, self.mean.ndim - 1)
+        return _sample(self, key, as_shape(shape), self._dtype())
+
+    def __repr__(self) -> str:
+        return describe(self, "rank", "mean", "factor")
+
+    def _dtype(self, *others: Data) -> np.dtype:
+        return working_dtype(self.mean, self.factor, *others)
+
+    def _points(self, z: Any) -> Data:
+        check_single(self, self.mean.ndim - 1)
+        return as_points(z, self.mean.shape)
+
+
+def as_points(value: Any, event: tuple[int, ...]) -> Data:
+    z = as_array("z", value)
+    if z.shape[-len(event) :] != event:
+        raise ValueError(f"z has shape {z.shape}, but must end in {event}")
+    check_finite("z", z)
+    return z
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    return np.broadcast_shapes(shape)
+
+
+@host_rule
+def _parameters(mean: Any, matrix: Any, is_factor: bool) -> tuple[Any, Covariance]:
+    covariance = analyse_factor("factor", matrix) if is_factor else analyse_cov("cov", matrix)
+    vector = as_vector("mean", mean, len(covariance.factor))
+    if isinstance(mean, int | float):
+        vector = vector.astype(covariance.factor.dtype)
+    return vector.copy() if isinstance(vector, np.ndarray) else vector, covariance
+
+
+def log_normaliser(span: Span) -> Array:
+    """`ln((2π)^rank pdet cov)`."""
+    return span.rank.astype(span.logpdet.dtype) * LOG_2PI + span.logpdet
+
+
+def hidden_spread(covariance: Covariance, mean_square: Array) -> Array:
+    """What the covariance cannot resolve, for points this many variances from the mean."""
+    return FLOORS_ALLOWED * covariance.floor[None] * jnp.sqrt(jnp.maximum(mean_square, 1))
+
+
+def on_support_or_zero(value: Array, off: Array, failed: Array) -> Array:
+    """A log density: `value`, `-inf` where `off`, and NaN where `failed`."""
+    return jnp.where(failed, jnp.nan, jnp.where(off, -jnp.inf, value))
+
+
+def finite_or_zero(tree: Any) -> Any:
+    """Zeros for what is not finite, so that a failure poisons no gradient."""
+    return jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, jnp.zeros_like(a)), tree)
+
+
+@jax.jit
+def _cov(factor: Array) -> Array:
+    return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)
+
+
+@jax.jit
+def _entropy(span: Span) -> Array:
+    return (log_normaliser(span) + span.rank.astype(span.logpdet.dtype)) / 2
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _log_prob(normal: SingularNormal, z: Array, cutoff: float, dtype: np.dtype) -> Array:
+    normal, z = cast((normal, z), dtype)
+    points, mean = z.reshape(-1, z.shape[-1]), normal.mean[None]
+    deviations = points - mean
+    failed = ~jnp.isfinite(deviations).all(1) | jnp.isnan(normal._covariance.span.logpdet)
+    deviations, covariance = finite_or_zero((deviations, normal._covariance))
+    span = covariance.span
+    squares = jnp.square(product(deviations, span.whitener)).sum(1)
+    mean_square = squares[:, None] / jnp.maximum(span.rank, 1).astype(dtype)
+    slack = hidden_spread(covariance, mean_square) + cutoff * (jnp.abs(points) + jnp.abs(mean))
+    off = (excess_off_support(span, deviations, slack) > 0).any(1)
+    value = -(log_normaliser(span) + squares) / 2
+    return on_support_or_zero(value, off, failed).reshape(z.shape[:-1])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _distance(normal: SingularNormal, z: Array, dtype: np.dtype) -> Array:
+    normal, z = cast((normal, z), dtype)
+    deviations = z.reshape(-1, z.shape[-1]) - normal.mean[None]
+    outside = product(deviations, normal._covariance.span.relations.T)
+    return norm(outside, axis=1).reshape(z.shape[:-1])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _sample(
+    normal: SingularNormal, key: Array, shape: tuple[int, ...], dtype: np.dtype
+) -> Array:
+    mean, factor = cast((normal.mean, normal.factor), dtype)
+    draws = jax.random.normal(key, (math.prod(shape), factor.shape[1]), dtype)
+    return (mean[None] + product(draws, factor.T)).reshape(shape + mean.shape)

@@ -1,0 +1,104 @@
+"""Least squares on a triangle, for regressors that may be collinear. In lanes."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.arithmetic import indices, keep_leading, pad_to, product
+from .._core.batching import where_needed
+from .._core.factor import identity, invert_order, solve_upper, take_columns, triangle
+from .._core.rank import DOUBTFUL, Pivoted, as_floor, near_cutoff, prefer_earlier, reveal
+from .._core.span import span_of
+
+
+class Solution(NamedTuple):
+    """Coefficients `(n, p)`, a factor of the inverse that gave them, and null rows."""
+
+    coef: Array
+    whitener: Array
+    null_space: Array
+
+
+class LeastSquares(NamedTuple):
+    """The regression of the last columns of a triangle on its first.
+
+    Attributes
+    ----------
+    shortest
+        The minimum-norm solution.
+    basic
+        The solution on the pivot columns alone, which does not depend on units.
+    residuals
+        A triangle of the residuals, each column relative to its scale.
+    """
+
+    shortest: Solution
+    basic: Solution
+    residuals: Array
+    rank: Array
+    near_cutoff: Array
+
+
+def least_squares(
+    x: Array, y: Array, floor: Array, y_scale: Array, rounding: Array, most: Array
+) -> LeastSquares:
+    """Regress `y` on `x`, two blocks of one triangle. The rank is at most `most`."""
+    rows, regressors = x.shape[:2]
+    y = y / y_scale[None]
+
+    def careful() -> LeastSquares:
+        return _with_pivoting(x, y, floor, rounding, most)
+
+    if rows < regressors:
+        result = careful()
+    else:
+        result, safe = _by_back_substitution(x, y, floor)
+        if regressors:
+            result = where_needed(~safe | (most < regressors), careful, result)
+    shortest, basic = (
+        solution._replace(coef=solution.coef * y_scale[None]) for solution in result[:2]
+    )
+    return result._replace(shortest=shortest, basic=basic)
+
+
+def _by_back_substitution(x: Array, y: Array, floor: Array) -> tuple[LeastSquares, Array]:
+    regressors, responses = x.shape[1], y.shape[1]
+    right = jnp.concatenate([y[:regressors], identity(y, regressors)], axis=1)
+    solved = solve_upper(x[:regressors] / floor[None], right)
+    # No pivot can be smaller than the reciprocal of the inverse's Frobenius norm.
+    safe = jnp.square(solved[:, responses:]).sum(0).sum(0) < (2 * DOUBTFUL[1]) ** -2
+    coef, whitener = jnp.split(solved / floor[:, None], [responses], axis=1)
+    solution = Solution(coef, whitener, jnp.zeros_like(whitener))
+    result = LeastSquares(
+        shortest=solution,
+        basic=solution._replace(null_space=whitener[:0]),
+        residuals=pad_to(y[regressors:], min(len(y), responses)),
+        rank=jnp.full_like(safe, regressors, jnp.int32),
+        near_cutoff=jnp.zeros_like(safe),
+    )
+    return result, safe
+
+
+def _with_pivoting(
+    x: Array, y: Array, floor: Array, rounding: Array, most: Array
+) -> LeastSquares:
+    regressors = x.shape[1]
+    floor = as_floor(floor / prefer_earlier(regressors, x.dtype))
+    x = x / floor[None]
+    (revealed, position, rank), spectrum = reveal(x[:regressors], most)
+
+    whole = triangle(jnp.concatenate([take_columns(x, invert_order(position)), y], axis=1))
+    rows, right = jnp.split(keep_leading(whole[:regressors], rank), [regressors], axis=1)
+    rows = jnp.where((revealed != 0).any(0, keepdims=True), take_columns(rows, position), 0)
+    pivoted = Pivoted(rows, position, rank)
+    span, coef = span_of(pivoted, floor, rounding, right)
+    inverse = pivoted.inverse() / floor[:, None]
+    unexplained = indices(len(whole), 3) >= rank[None, None]
+    return LeastSquares(
+        shortest=Solution(coef, span.whitener, span.relations),
+        basic=Solution(product(inverse, right), inverse, span.relations[:0]),
+        residuals=triangle(jnp.where(unexplained, whole[:, regressors:], 0)),
+        rank=rank,
+        near_cutoff=near_cutoff(spectrum, most),
+    )

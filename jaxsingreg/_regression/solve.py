@@ -1,0 +1,176 @@
+"""Solve: turn a triangle into the values of an estimate, in lanes, seeing no rows."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.arithmetic import apply, gram, norm, or_one, pad_to, transpose
+from .._core.rank import Pivoted, above_cutoff, as_floor, near_cutoff, reveal
+from .._core.reduce import Triangle
+from .._core.span import Cholesky, Span, cholesky_of, span_of
+from .._core.truncate import Axes, principal_axes, truncated
+from .design import Solution, least_squares
+from .status import Status
+
+
+class Options(NamedTuple):
+    """The choices of `fit` that may be arrays."""
+
+    rank: Array | None
+    resolution: Array | None
+    rtol: Array | None
+
+
+class Layout(NamedTuple):
+    """What is known before tracing: the columns of the triangle and their precision."""
+
+    regressors: int
+    intercept: bool
+    x_cutoff: float
+    y_cutoff: float
+
+    def cutoffs(self, rtol: Array | None) -> tuple[Array | float, Array | float]:
+        if rtol is None:
+            return self.x_cutoff, self.y_cutoff
+        rtol = jnp.maximum(rtol, jnp.finfo(rtol.dtype).eps ** 2)
+        return rtol, rtol
+
+
+class Estimate(NamedTuple):
+    """Everything that a `Fit` and its derivatives are made from.
+
+    Attributes
+    ----------
+    mean, spread, scale
+        Per column of `[x y]`: the mean (zero without an intercept), and the root mean
+        square about it and about zero.
+    freedom
+        The share of the rows that the regressors leave to the residuals.
+    detected, position
+        The residual covariance before truncation, and each response's place as a pivot.
+    axes
+        The axes along which `rank` or `resolution` truncate it, if either is given.
+    failed
+        Whether the input was not finite. The values are then finite placeholders.
+    """
+
+    nobs: Array
+    mean: Array
+    spread: Array
+    scale: Array
+    shortest: Solution
+    basic: Solution
+    x_rank: Array
+    freedom: Array
+    detected: Cholesky
+    position: Array
+    axes: Axes | None
+    spectrum: Array
+    kept: Cholesky
+    cov: Array
+    span: Span
+    status: Array
+    failed: Array
+
+
+def noise_floor(scale: Array, coef: Array, layout: Layout, rtol: Array | None) -> Array:
+    """The rounding in each residual column, from the size of the terms that cancel."""
+    x_cutoff, y_cutoff = layout.cutoffs(rtol)
+    x_scale, y_scale = jnp.split(scale, [layout.regressors])
+    terms = apply(transpose(jnp.abs(coef)), x_scale)
+    return as_floor(y_cutoff * y_scale + x_cutoff * terms)
+
+
+def yardstick(floor: Array, spread: Array, freedom: Array, resolution: Array | None) -> Array:
+    """What each response is measured against when directions are dropped."""
+    if resolution is None:
+        return jnp.maximum(spread, floor)
+    # Twice what rounding to a step leaves in a residual, whose variance is step² / 12.
+    return jnp.maximum(2 * resolution * jnp.sqrt(freedom / 12)[None], floor)
+
+
+def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
+    regressors, count = layout.regressors, triangle.count
+    failed = ~jnp.isfinite(triangle.factor).all(0).all(0) | ~jnp.isfinite(triangle.nobs)
+    factor, mean = _centre(triangle, failed, layout.intercept)
+    spread = norm(factor)
+    scale = norm(jnp.stack([spread, mean])) if layout.intercept else spread
+    x_cutoff, y_cutoff = layout.cutoffs(options.rtol)
+
+    x, y = jnp.split(factor, [regressors], axis=1)
+    y_scale = or_one(scale[regressors:])
+    constant = jnp.minimum(count, int(layout.intercept))
+    fitted = least_squares(
+        x,
+        y,
+        as_floor(x_cutoff * scale[:regressors]),
+        y_scale,
+        rounding=jnp.minimum(layout.x_cutoff / x_cutoff, 1).astype(x.dtype),
+        most=count - constant,
+    )
+    x_rank = fitted.rank + constant
+    dof = count - x_rank
+    freedom = dof.astype(x.dtype) / or_one(count).astype(x.dtype)
+
+    floor = noise_floor(scale, fitted.basic.coef, layout, options.rtol)
+    detected, spectrum = reveal(fitted.residuals * (y_scale / floor)[None], dof)
+    doubtful = fitted.near_cutoff | near_cutoff(spectrum, dof)
+    kept, axes = detected, None
+    if options.rank is not None or options.resolution is not None:
+        measure = yardstick(floor, spread[regressors:], freedom, options.resolution)
+        kept, axes = _truncate(detected, floor / measure, options)
+        spectrum = spectrum if options.resolution is None else axes.sizes
+    rounding = jnp.minimum(layout.y_cutoff / y_cutoff, 1).astype(x.dtype)
+    span, _ = span_of(kept, floor, rounding)
+    cov = gram(kept.rows * floor[None])
+
+    overflowed = ~(jnp.isfinite(cov).all(0).all(0) & jnp.isfinite(floor).all(0))
+    flags = {
+        Status.NONFINITE: overflowed,
+        Status.TOO_FEW_SAMPLES: (kept.rank == dof) & (kept.rank < len(cov)),
+        Status.NEAR_CUTOFF: doubtful,
+        Status.RANK_UNSUPPORTED: options.rank is not None and options.rank > kept.rank,
+    }
+    status = sum(jnp.where(raised, jnp.int32(flag), 0) for flag, raised in flags.items())
+    return Estimate(
+        nobs=jnp.where(failed, 0, triangle.nobs),
+        mean=mean,
+        spread=spread,
+        scale=scale,
+        shortest=fitted.shortest,
+        basic=fitted.basic,
+        x_rank=jnp.where(failed, 0, x_rank),
+        freedom=freedom,
+        detected=cholesky_of(detected, floor),
+        position=detected.position,
+        axes=axes,
+        spectrum=spectrum,
+        kept=cholesky_of(kept, floor),
+        cov=cov,
+        span=span,
+        status=jnp.where(failed, jnp.int32(Status.NONFINITE), status),
+        failed=failed,
+    )
+
+
+def _centre(triangle: Triangle, failed: Array, intercept: bool) -> tuple[Array, Array]:
+    """The triangle of the centred columns, and their means."""
+    # LAPACK may hang on an infinity, so a failed member goes on as zeros.
+    factor = jnp.where(failed[None, None], 0, triangle.factor)
+    shift = jnp.where(failed[None], 0, triangle.shift)
+    if not intercept:
+        return factor, shift
+    ones = jnp.where(factor[:1, 0] == 0, 1, factor[:1, 0])
+    centred = pad_to(factor[1:, 1:], max(len(factor) - 1, 1))
+    return centred, shift + factor[0, 1:] / ones
+
+
+def _truncate(detected: Pivoted, weight: Array, options: Options) -> tuple[Pivoted, Axes]:
+    axes, rotation = principal_axes(detected.rows * weight[None])
+    rank = detected.rank
+    if options.resolution is not None:
+        rank = above_cutoff(axes.sizes, rank)
+    if options.rank is not None:
+        rank = jnp.clip(options.rank, 0, rank)
+    return truncated(detected, rotation, rank), axes
