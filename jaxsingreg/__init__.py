@@ -7,12 +7,4 @@ from ._regression.fit import fit
 from ._regression.result import Fit
 from ._regression.status import Status
 
-__all__ = [
-    "Fit",
-    "SingularMatrixNormal",
-    "SingularNormal",
-    "Status",
-    "fit",
-    "logpdet",
-    "nll",
-]
+__all__ = ["Fit", "SingularMatrixNormal", "SingularNormal", "Status", "fit", "logpdet", "nll"]

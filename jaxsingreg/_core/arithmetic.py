@@ -4,6 +4,12 @@ Matrices lead and any further axes trail, so each function serves one problem an
 chunk of problems laid out in lanes (see `batching`).
 """
 
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,8 +23,8 @@ def product(a: Array, b: Array) -> Array:
     By default GPUs and TPUs round float32 operands to 10 or 7 bits, which would hide
     every exact relation.
     """
-    if a.shape[1] <= _SHORT and b.shape[1] <= _SHORT:
-        return (a[:, :, None] * b[None]).sum(1)
+    if a.ndim > 2 and 0 < a.shape[1] <= _SHORT and b.shape[1] <= _SHORT:
+        return functools.reduce(operator.add, (a[:, j, None] * b[None, j] for j in range(len(b))))
     return jnp.einsum("ij...,jk...->ik...", a, b, precision=lax.Precision.HIGHEST)
 
 
@@ -49,15 +55,39 @@ def or_one(a: Array) -> Array:
     return jnp.where(a > 0, a, 1)
 
 
+def finite_or_zero(tree: Any) -> Any:
+    """Zeros for what is not finite, so that a failure poisons no gradient."""
+    return jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, jnp.zeros_like(a)), tree)
+
+
 def safe_sqrt(a: Array) -> Array:
     """The square root, with value and derivative zero where `a <= 0`."""
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
 
 
-def norm(a: Array, axis: int = 0) -> Array:
-    """The Euclidean norm, rescaled so that no square overflows or vanishes."""
-    peak = or_one(jnp.max(jnp.abs(lax.stop_gradient(a)), axis, initial=0))
-    return peak * safe_sqrt(jnp.square(a / jnp.expand_dims(peak, axis)).sum(axis))
+def reduce_each(arrays: list[Array], combine: Callable[..., Array], axis: int = 0) -> list[Array]:
+    """Reduce several arrays from zero in one pass."""
+    zeros = [jnp.zeros((), a.dtype) for a in arrays]
+    return list(lax.reduce(arrays, zeros, lambda a, b: list(map(combine, a, b)), (axis,)))
+
+
+@jax.custom_jvp
+def norm(a: Array) -> Array:
+    """The Euclidean norm along the first axis, in which no square overflows or vanishes."""
+    # Blue's method: sum at three scales at once and read off the one in range.
+    exponent = jnp.finfo(a.dtype).maxexp
+    up = 2.0 ** (exponent * 5 // 8)
+    low, middle, high = reduce_each([jnp.square(a * s) for s in (up, 1, 1 / up)], jnp.add)
+    square = jnp.where(middle < 1 / up, low, jnp.where(middle > up, high, middle))
+    return jnp.sqrt(square) * jnp.where(
+        middle < 1 / up, 1 / up, jnp.where(middle > up, up, jnp.ones_like(middle))
+    )
+
+
+@norm.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    length = norm(primals[0])
+    return length, (primals[0] / or_one(length)[None] * tangents[0]).sum(0)
 
 
 def indices(length: int, ndim: int, axis: int = 0) -> Array:

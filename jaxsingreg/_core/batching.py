@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -35,7 +36,7 @@ def run_kernel(kernel: Callable[..., T], *args: Any, cpu_chunk: int) -> T:
         @custom_vmap
         def call(*args: Any) -> T:
             shapes = (leaf.shape[:depth] for leaf in jax.tree.leaves(args))
-            batch = jnp.broadcast_shapes(*shapes)
+            batch = np.broadcast_shapes(*shapes)
             if math.prod(batch) <= min(cpu_chunk, device_chunk):
                 return _in_chunks(kernel, args, batch, cpu_chunk)
             return lax.platform_dependent(
@@ -46,9 +47,7 @@ def run_kernel(kernel: Callable[..., T], *args: Any, cpu_chunk: int) -> T:
         @call.def_vmap
         def _(size: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
             args = jax.tree.map(
-                lambda leaf, has_axis: leaf if has_axis else leaf[None],
-                args,
-                tuple(batched),
+                lambda leaf, has_axis: leaf if has_axis else leaf[None], args, tuple(batched)
             )
             result = with_batch_axes(depth + 1)(*args)
             return result, jax.tree.map(lambda _: True, result)
@@ -74,34 +73,37 @@ def _in_chunks(
         )
         shapes = jax.eval_shape(kernel, *single)
         return jax.tree.map(lambda a: jnp.zeros(batch + a.shape[:-1], a.dtype), shapes)
-    chunks, size = even_split(members, most)
 
-    @jax.jit
-    def run(args: tuple[Any, ...], start: Array) -> T:
+    def run(start: Array, size: int) -> T:
         result = kernel(*jax.tree.map(lambda a: _take(a, batch, start, size), args))
-        return jax.tree.map(
-            lambda a: jnp.broadcast_to(jnp.moveaxis(a, -1, 0), (size, *a.shape[:-1])),
-            result,
-        )
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), result)
+
+    results = map_in_pieces(run, members, most)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+def map_in_pieces(compute: Callable[[Array, int], T], count: int, most: int) -> T:
+    """Join `compute(start, size)` over equal pieces of at most `most` out of `count`."""
+    pieces, size = even_split(count, most)
+    first = jnp.zeros((), int)
+    if pieces == 1:
+        return compute(first, size)
+    piece = jax.jit(lambda start: compute(start, size))
 
     def store(index: Array, results: T) -> T:
-        # The last chunk overlaps its neighbour, so nothing is padded or copied.
-        start = jnp.minimum(index * size, members - size)
+        # The last piece overlaps its neighbour, so nothing is padded or copied.
+        start = jnp.minimum(index * size, count - size).astype(first.dtype)
         return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            lambda whole, part: lax.dynamic_update_slice_in_dim(
+                whole, part, start, 0, allow_negative_indices=False
+            ),
             results,
-            run(args, start),
+            piece(start),
         )
 
-    first = jnp.zeros((), int)
-    if chunks == 1:
-        results = run(args, first)
-    else:
-        empty = jax.tree.map(
-            lambda a: jnp.zeros_like(a, shape=(members, *a.shape[1:])), run(args, first)
-        )
-        results = lax.fori_loop(0, chunks, store, empty)
-    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+    # This call is never run: it gives the shapes, and their types under shard_map.
+    empty = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(count, *a.shape[1:])), piece(first))
+    return lax.fori_loop(0, pieces, store, empty)
 
 
 def _take(leaf: Array, batch: tuple[int, ...], start: Array, size: int) -> Array:
@@ -110,7 +112,7 @@ def _take(leaf: Array, batch: tuple[int, ...], start: Array, size: int) -> Array
     if len(flat) == 1:
         return flat
     if own == batch:
-        return lax.dynamic_slice_in_dim(flat, start, size)
+        return slice_rows(flat, start, size)
     # Nested maps share this argument along some axes only.
     position = jnp.unravel_index(start + jnp.arange(size), batch)
     return flat[jnp.ravel_multi_index(position, own, mode="clip")]
@@ -131,6 +133,16 @@ def where_needed(needed: Array, careful: Callable[[], T], quick: T) -> T:
     def choose(slow: Array, fast: Array) -> Array:
         return lax.select(jnp.broadcast_to(needed, fast.shape), slow, fast)
 
-    return lax.cond(
-        needed.any(), lambda: jax.tree.map(choose, careful(), quick), lambda: quick
+    return lax.cond(needed.any(), lambda: jax.tree.map(choose, careful(), quick), lambda: quick)
+
+
+def slice_rows(a: Array, start: Array, size: int) -> Array:
+    """`a[start : start + size]`, for use in a loop."""
+    # Sliced as a matrix, XLA would change the layout of all of `a` before the loop.
+    width = math.prod(a.shape[1:])
+    if a.size >= 2**31:
+        return lax.dynamic_slice_in_dim(a, start, size)
+    flat = lax.dynamic_slice_in_dim(
+        a.ravel(), start * width, size * width, allow_negative_indices=False
     )
+    return flat.reshape(size, *a.shape[1:])

@@ -44,9 +44,7 @@ def row_at(a: Array, index: Array, axis: int = 0) -> Array:
 
 
 def set_row(rows: Array, index: Array, row: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(
-        rows, row, index, 0, allow_negative_indices=False
-    )
+    return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
 
 
 def take_columns(a: Array, order: Array) -> Array:
@@ -121,9 +119,7 @@ def pivoted_triangle(a: Array) -> tuple[Array, Array]:
     if _entrywise(a):
         return _pivoted_by_gram_schmidt(a)
     # JAX has pivoted QR on the CPU alone.
-    return lax.platform_dependent(
-        a, cpu=_pivoted_by_lapack, default=_pivoted_by_gram_schmidt
-    )
+    return lax.platform_dependent(a, cpu=_pivoted_by_lapack, default=_pivoted_by_gram_schmidt)
 
 
 def _pivoted_by_gram_schmidt(a: Array) -> tuple[Array, Array]:
@@ -201,9 +197,7 @@ def solve_upper(upper: Array, right: Array) -> Array:
         return right
     if not _entrywise(upper):
         return in_lanes(
-            lax.linalg.triangular_solve(
-                batch_first(upper), batch_first(right), left_side=True
-            )
+            lax.linalg.triangular_solve(batch_first(upper), batch_first(right), left_side=True)
         )
     side = len(upper)
     pivots = diagonal(upper)[:, None]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.core
 import numpy as np
 
 P = ParamSpec("P")
@@ -42,7 +43,7 @@ def host_rule(function: Callable[P, T]) -> Callable[P, T]:
         if is_traced(given.pop("key", None)) or holds_jax(given):
             return function(*args, **kwargs)
         # Inside a caller's jit, a staged call would be lowered after float64 is off again.
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             if jax.config.read("jax_enable_x64"):
                 return function(*args, **kwargs)
             with _in_float64():

@@ -18,14 +18,13 @@ Data = Array | np.ndarray
 
 def as_array(name: str, value: Any) -> Data:
     """A real floating array; host data stay on the host."""
-    if holds_jax(value):
-        array = jnp.asarray(value)
-    else:
-        array = _host_array(name, value)
+    array = jnp.asarray(value) if holds_jax(value) else _host_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex ({array.dtype}); only real data are supported")
     if array.dtype in (np.float32, np.float64):
         return array
+    if array.ndim > 1 and array.shape[-1] > MAX_COLUMNS:
+        return array  # converting it would come before the caller could refuse it
     is_half = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
     return array.astype(np.float32 if is_half else float)
 
@@ -36,7 +35,9 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         if array.dtype.kind in "USmM":
             raise TypeError(f"its dtype is {array.dtype}")
         if array.ndim > 1 and array.shape[-1] > MAX_COLUMNS:
-            return array  # refused by the caller; converting would copy it first
+            return array
+        if array.dtype.kind == "O" and hasattr(value, "to_numpy") and hasattr(value, "isna"):
+            return value.to_numpy(float, na_value=np.nan)
         if array.dtype.kind == "O" or np.ma.isMaskedArray(array):
             array = np.ma.filled(array.astype(float), np.nan)
     except (TypeError, ValueError) as error:
@@ -133,6 +134,8 @@ def _as_weights(value: Any, rows: int) -> Data:
             raise ValueError(
                 f"weights holds {weights[row]} at row {row}; they must be finite and not negative"
             )
+        if not weights.any():
+            raise ValueError("weights are all zero, so there are no rows")
     return weights
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .arithmetic import indices, keep_leading, pad_to
+from .arithmetic import indices, keep_leading, or_one, pad_to
 from .factor import (
     identity,
     invert_order,
@@ -16,10 +16,11 @@ from .factor import (
     take_columns,
 )
 
-# Householder QR of a few thousand rows errs by up to about 5 eps of a column's norm.
+# Householder QR of a few thousand rows errs by about 5 eps of a column's norm.
 CUTOFF_IN_EPS = 16
 # A direction between these multiples of the cutoff could be rounding or data.
 DOUBTFUL = (0.5, 10.0)
+_FEW = 16
 
 
 def default_cutoff(dtype: DTypeLike) -> float:
@@ -43,13 +44,20 @@ def near_cutoff(spectrum: Array, most: Array | int) -> Array:
     return ((spectrum > DOUBTFUL[0]) & (spectrum < DOUBTFUL[1])).any(0)
 
 
-def largest_first(pivots: Array, length: int) -> Array:
-    """Pivots as a spectrum; rounding may have left tied ones slightly out of order."""
-    pivots = jnp.abs(pivots)
-    if len(pivots) > 16:
-        return pad_to(lax.cummin(pivots), length)
-    earlier = indices(len(pivots), 3) <= indices(len(pivots), 3, 1)
-    return pad_to(jnp.where(earlier, pivots[:, None], jnp.inf).min(0, initial=jnp.inf), length)
+def direction_sizes(inverse: Array) -> Array:
+    """The spectrum, from the inverse of a pivoted triangle in units of its floors.
+
+    Column `i` of the inverse holds the combination of columns that leaves pivot `i`.
+    Rounding adds up over that combination, so the pivot is measured against its length.
+    """
+    square = (inverse * inverse).sum(0)
+    sizes = jnp.where(square > 0, 1 / jnp.sqrt(or_one(square)), 0)
+    # No direction counts for more than one chosen before it.
+    if len(sizes) > _FEW:
+        return lax.cummin(sizes)
+    axes = sizes.ndim + 1
+    earlier = indices(len(sizes), axes) <= indices(len(sizes), axes, 1)
+    return jnp.where(earlier, sizes[:, None], jnp.inf).min(0)
 
 
 def prefer_earlier(columns: int, dtype: DTypeLike) -> Array:
@@ -64,25 +72,29 @@ class Pivoted(NamedTuple):
     position: Array
     rank: Array
 
-    def sorted_rows(self) -> Array:
-        return take_columns(self.rows, invert_order(self.position))
-
     def inverse(self) -> Array:
         """`W` with `rows @ W = I`, using the pivot columns alone."""
-        eye = identity(self.rows, len(self.rows))
-        inverse = solve_leading(self.sorted_rows(), eye, self.rank)
-        return scatter_rows(inverse, self.position)
+        return scatter_rows(_sorted_inverse(*self), self.position)
+
+
+def _sorted_inverse(rows: Array, position: Array, rank: Array) -> Array:
+    upper = take_columns(rows, invert_order(position)[: len(rows)])
+    return solve_leading(upper, identity(rows, len(rows)), rank)
+
+
+def decide(rows: Array, position: Array, most: Array | int) -> tuple[Pivoted, Array]:
+    """The rank and spectrum of a pivoted triangle in units of its floors."""
+    tiny = jnp.finfo(rows.dtype).eps
+    measurable = (jnp.abs(rows).max(1) > tiny).sum(0, jnp.int32)
+    spectrum = direction_sizes(_sorted_inverse(rows, position, measurable))
+    rank = above_cutoff(spectrum, most)
+    rows = keep_leading(rows, rank)
+    return Pivoted(rows, position, rank), pad_to(spectrum, rows.shape[1])
 
 
 def reveal(scaled: Array, most: Array | int) -> tuple[Pivoted, Array]:
     """The rank and spectrum of a matrix whose columns are in units of their floors."""
+    square = (scaled * scaled).sum(0, keepdims=True)
+    pivoted, spectrum = decide(*pivoted_triangle(scaled), most)
     # A column that is all rounding becomes exactly zero.
-    scaled = jnp.where((scaled * scaled).sum(0, keepdims=True) > 0.25, scaled, 0)
-    rows, position = pivoted_triangle(scaled)
-    on_diagonal = indices(len(rows), 3) == position[None]
-    pivots = jnp.where(on_diagonal, rows, 0).sum(1)
-    spectrum = largest_first(pivots, scaled.shape[1])
-    rank = above_cutoff(spectrum, most)
-    rows = keep_leading(rows, rank)
-    rows = jnp.where((rows * rows).sum(0, keepdims=True) > 1, rows, 0)
-    return Pivoted(rows, position, rank), spectrum
+    return pivoted._replace(rows=jnp.where(square > 1, pivoted.rows, 0)), spectrum

@@ -1,23 +1,31 @@
 """Reduce: turn rows into the triangular factor of `[1 x y]`, deciding nothing."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .arithmetic import or_one
-from .batching import DEVICE_CHUNK_ELEMENTS, even_split
+from .arithmetic import or_one, pad_to, product, reduce_each
+from .batching import DEVICE_CHUNK_ELEMENTS, even_split, map_in_pieces, slice_rows
 from .factor import MIN_LANES, in_lanes, inverse_length
 
 # Rounding grows with the length of a sum, so long columns are factored in blocks.
-_BLOCK_ROWS = 512
+_BLOCK_ROWS = 1400
 _BLOCK_ROWS_PER_COLUMN = 24
+_ALIGNMENT = 8
+# Sums this short need no mixing. LAPACK keeps several partial sums, so its are longer.
+_UNMIXED_ROWS = 24
+_UNMIXED_LAPACK_ROWS = 104
 _CPU_CHUNK_ELEMENTS = 2**19
-_CPU_CHUNK_TRIANGLE_ELEMENTS = 2**15
+_CPU_CHUNK_TRIANGLE_ELEMENTS = 12_000
 # Gram-Schmidt in lanes beats a LAPACK call per problem up to this size.
 _GRAM_SCHMIDT_COLUMNS = 8
+_GRAM_SCHMIDT_ROWS = 64
 _GRAM_SCHMIDT_WORK = 1500
 _GRAM_SCHMIDT_LANES = 120
 
@@ -33,14 +41,14 @@ class Triangle(NamedTuple):
     shift
         Roughly the column means, or zeros without an intercept. Subtracting it first
         keeps the digits of a column with a large offset.
-    nobs, count
+    nobs, rows_used
         The sum of the weights, and the number of rows of positive weight.
     """
 
     factor: Array
     shift: Array
     nobs: Array
-    count: Array
+    rows_used: Array
 
 
 def cpu_chunk(rows: int, columns: int) -> int:
@@ -48,25 +56,25 @@ def cpu_chunk(rows: int, columns: int) -> int:
     if _suits_gram_schmidt(rows, columns):
         return _GRAM_SCHMIDT_LANES
     by_input = _CPU_CHUNK_ELEMENTS // (rows * columns)
-    by_triangle = _CPU_CHUNK_TRIANGLE_ELEMENTS // columns**2
-    return max(min(by_input, by_triangle), 2)
+    by_triangle = max(_CPU_CHUNK_TRIANGLE_ELEMENTS // columns**2, 3 * MIN_LANES)
+    # Two problems, or two blocks of one, keep two cores busy.
+    fewest = 1 if rows > _block_rows(columns) else 2
+    return max(min(by_input, by_triangle), fewest)
 
 
 def _suits_gram_schmidt(rows: int, columns: int) -> bool:
     small = columns <= _GRAM_SCHMIDT_COLUMNS and rows * columns**2 <= _GRAM_SCHMIDT_WORK
-    return small and rows >= columns
+    return small and columns <= rows <= _GRAM_SCHMIDT_ROWS
 
 
-def reduce_rows(
-    parts: Sequence[Array], weights: Array | None, intercept: bool
-) -> Triangle:
+def reduce_rows(parts: Sequence[Array], weights: Array | None, intercept: bool) -> Triangle:
     """The triangle, in lanes, of a chunk of `(batch, rows, columns)` parts side by side.
 
     Non-finite data or a negative weight leave a non-finite factor.
     """
     rows, dtype = parts[0].shape[1], parts[0].dtype
     if weights is None:
-        share, nobs, count = None, jnp.full(1, rows, dtype), jnp.full(1, rows, jnp.int32)
+        share, nobs, count = (None, jnp.full(1, rows, dtype), jnp.full(1, rows, jnp.int32))
     else:
         nobs, count = weights.sum(1), (weights > 0).sum(1, jnp.int32)
         share = (weights / or_one(nobs)[:, None])[..., None]
@@ -84,13 +92,17 @@ def reduce_rows(
 
 def _mean(part: Array, share: Array | None) -> Array:
     if share is None:
-        return part.mean(1, keepdims=True)
-    return jnp.where(share == 0, 0, part * share).sum(1, keepdims=True)
+        mean = part.mean(1, keepdims=True)
+    else:
+        mean = jnp.where(share == 0, 0, part * share).sum(1, keepdims=True)
+    # Rounded explicitly: fused into a multiply-add, it would differ from use to use.
+    info = jnp.finfo(mean.dtype)
+    return lax.reduce_precision(mean, info.nexp, info.nmant - 1)
 
 
 def _side_by_side(parts: Sequence[Array], batch: int) -> Array:
     parts = [jnp.broadcast_to(part, (batch, *part.shape[1:])) for part in parts]
-    return jnp.concatenate(parts, axis=2)
+    return jnp.concatenate(parts, axis=-1)
 
 
 def _prepare(
@@ -98,54 +110,99 @@ def _prepare(
 ) -> list[Array]:
     """Shift and weight the rows, with a column of ones in front if shifted."""
     if shifts is not None:
-        ones = jnp.ones_like(parts[0], shape=(1, parts[0].shape[1], 1))
+        ones = jnp.ones_like(parts[0], shape=(1, *parts[0].shape[1:-1], 1))
         parts = [ones, *(part - shift for part, shift in zip(parts, shifts, strict=True))]
     if share is not None:
         parts = [jnp.where(share == 0, 0, part * jnp.sqrt(share)) for part in parts]
     return list(parts)
 
 
-def _factor(
-    parts: Sequence[Array], share: Array | None, shifts: Sequence[Array] | None
-) -> Array:
+def _mix(rows: Array, harmless: int) -> Array:
+    """Rotate pairs of rows by irregular angles, which changes no triangle.
+
+    A sum of equal terms, as from a constant or an indicator, rounds the same way at
+    every step and errs by 100 eps in 2000 rows. Unequal terms err by about 3 eps.
+    """
+    *batch, count, columns = rows.shape
+    if count <= harmless:
+        return rows
+    pairs = -(-count // 2)
+    angle = 2 * np.pi * (np.arange(1, pairs + 1) ** 2 * math.sqrt(2) % 1)
+    cos, sin = np.cos(angle), np.sin(angle)
+    shape = (*[1] * len(batch), pairs, 2, 1)
+    first, second = (
+        np.stack(column, 1).reshape(shape).astype(rows.dtype)
+        for column in ((cos, -sin), (sin, cos))
+    )
+    rows = pad_to(rows, *batch, 2 * pairs).reshape(*batch, pairs, 2, columns)
+    mixed = rows[..., :1, :] * first + rows[..., 1:, :] * second
+    return mixed.reshape(*batch, 2 * pairs, columns)
+
+
+def _householder(parts: Sequence[Array], batch: int) -> Array:
+    """The R of `(batch, ..., rows, columns)` parts; shared ones are factored once."""
+    parts = [_mix(part, _UNMIXED_LAPACK_ROWS) for part in parts]
+    shared = list(itertools.takewhile(lambda part: len(part) < batch, parts))
+    width = sum(part.shape[-1] for part in shared)
+    if width < 2 or width >= parts[0].shape[-2]:
+        return jnp.linalg.qr(_side_by_side(parts, batch), mode="r")
+
+    basis, leading = jnp.linalg.qr(_side_by_side(shared, 1)[0])
+
+    def finish(basis: Array, leading: Array, own: Array) -> Array:
+        inside = product(own.T, basis)
+        outside = jnp.linalg.qr((own.T - product(inside, basis.T)).T, mode="r")
+        top = jnp.concatenate([leading, inside.T], axis=1)
+        return jnp.concatenate([top, jnp.pad(outside, ((0, 0), (width, 0)))])
+
+    each = jax.vmap(finish) if basis.ndim == 3 else finish
+    own = _side_by_side(parts[len(shared) :], batch)
+    return jax.vmap(each, (None, None, 0))(basis, leading, own)
+
+
+def _block_rows(columns: int) -> int:
+    return max(_BLOCK_ROWS, _BLOCK_ROWS_PER_COLUMN * columns)
+
+
+def _factor(parts: Sequence[Array], share: Array | None, shifts: Sequence[Array] | None) -> Array:
     rows = parts[0].shape[1]
     columns = sum(part.shape[2] for part in parts) + (shifts is not None)
     batch = max(len(a) for a in jax.tree.leaves((parts, share)))
-    block = max(_BLOCK_ROWS, _BLOCK_ROWS_PER_COLUMN * columns)
-    if rows <= block:
+    if rows <= _block_rows(columns):
         prepared = _prepare(parts, share, shifts)
         if batch >= MIN_LANES and _suits_gram_schmidt(rows, columns):
-            return _gram_schmidt(prepared, batch)
-        return in_lanes(jnp.linalg.qr(_side_by_side(prepared, batch), mode="r"))
+            return _gram_schmidt([_mix(part, _UNMIXED_ROWS) for part in prepared], batch)
+        return in_lanes(_householder(prepared, batch))
 
-    def stacked(elements: int) -> Array:
-        most = max(elements // (batch * block * columns), 2)
-        groups, group_rows = even_split(rows, most * block)
-        blocks, block_rows = even_split(group_rows, block)
-        # Pairs of blocks keep two cores busy.
-        blocks, block_rows = even_split(group_rows, -(-group_rows // (blocks + blocks % 2)))
-        span = blocks * block_rows
+    # LAPACK is fastest on aligned columns; the few rows left over join the triangles.
+    blocks, _ = even_split(rows, _block_rows(columns))
+    block = rows // blocks // _ALIGNMENT * _ALIGNMENT
+    blocks = rows // block
 
-        def reduce_group(index: Array) -> Array:
-            start = jnp.minimum(index * group_rows, rows - group_rows)
-            own_parts, own_share = jax.tree.map(
-                lambda a: lax.dynamic_slice_in_dim(a, start, group_rows, 1), (parts, share)
+    def triangles(start: Array, count: int) -> Array:
+        def cut(a: Array) -> Array:
+            rows = (
+                slice_rows(a[0], start * block, count * block)[None]
+                if len(a) == 1
+                else lax.dynamic_slice_in_dim(a, start * block, count * block, 1)
             )
-            group = _side_by_side(_prepare(own_parts, own_share, shifts), batch)
-            if groups * group_rows > rows:
-                fresh = start + jnp.arange(group_rows) >= index * group_rows
-                group = jnp.where(fresh[None, :, None], group, 0)
-            group = jnp.pad(group, ((0, 0), (0, span - group_rows), (0, 0)))
-            group = group.reshape(batch, blocks, block_rows, columns)
-            return jnp.linalg.qr(group, mode="r").reshape(batch, -1, columns)
+            return rows.reshape(len(a), count, block, a.shape[2])
 
-        triangles = lax.map(reduce_group, jnp.arange(groups))
-        return _factor([jnp.swapaxes(triangles, 0, 1).reshape(batch, -1, columns)], None, None)
+        centres = shifts and [shift[:, None] for shift in shifts]
+        own_parts, own_share = jax.tree.map(cut, (parts, share))
+        prepared = _prepare(own_parts, own_share, centres)
+        return jnp.swapaxes(_householder(prepared, batch), 0, 1)
 
-    return lax.platform_dependent(
-        cpu=lambda: stacked(_CPU_CHUNK_ELEMENTS),
-        default=lambda: stacked(DEVICE_CHUNK_ELEMENTS),
+    def in_groups(elements: int) -> Array:
+        return map_in_pieces(triangles, blocks, max(elements // (batch * block * columns), 2))
+
+    stacked = lax.platform_dependent(
+        cpu=lambda: in_groups(_CPU_CHUNK_ELEMENTS), default=lambda: in_groups(DEVICE_CHUNK_ELEMENTS)
     )
+    stacked = jnp.swapaxes(stacked, 0, 1).reshape(batch, -1, columns)
+    rest, rest_share = jax.tree.map(lambda a: a[:, blocks * block :], (parts, share))
+    rest = _side_by_side(_prepare(rest, rest_share, shifts), batch)
+    return _factor([jnp.concatenate([stacked, rest], axis=1)], None, None)
 
 
 def _gram_schmidt(parts: Sequence[Array], batch: int) -> Array:
@@ -155,28 +212,22 @@ def _gram_schmidt(parts: Sequence[Array], batch: int) -> Array:
         for part in parts
         for index in range(part.shape[2])
     ]
-    peaks = _reduce_each([jnp.abs(column) for column in columns], jnp.maximum)
-    scales = [_power_of_two(peak) for peak in peaks]
+    peaks = reduce_each([jnp.abs(column) for column in columns], jnp.maximum)
+    scales = [_power_of_two(peak)[None] for peak in peaks]
     columns = [column * (1 / s) for column, s in zip(columns, scales, strict=True)]
     rows = []
     for done in range(len(columns)):
-        pivot, *columns = columns
-        dots = _reduce_each([pivot * column for column in (pivot, *columns)], jnp.add)
-        inverse = inverse_length(dots[0])
-        entries = [dot * inverse for dot in dots]
+        # Every use of a column must see the same rounding, so none is recomputed.
+        pivot, *columns = lax.optimization_barrier(columns)
+        dots = reduce_each([pivot * column for column in (pivot, *columns)], jnp.add)
+        inverse = inverse_length(dots[0])[None]
+        entries = [dot[None] * inverse for dot in dots]
         rows.append(jnp.concatenate([jnp.zeros_like(inverse)] * done + entries))
         columns = [
             column - pivot * (entry * inverse)
             for column, entry in zip(columns, entries[1:], strict=True)
         ]
     return jnp.stack(rows) * jnp.concatenate(scales)[None]
-
-
-def _reduce_each(columns: list[Array], combine: Callable[[Array, Array], Array]) -> list[Array]:
-    """Reduce several columns in one pass over the rows."""
-    zeros = [jnp.zeros((), column.dtype) for column in columns]
-    totals = lax.reduce(columns, zeros, lambda a, b: list(map(combine, a, b)), (0,))
-    return [total[None] for total in totals]
 
 
 def _power_of_two(size: Array) -> Array:

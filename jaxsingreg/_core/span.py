@@ -11,14 +11,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from .arithmetic import (
-    diagonal,
-    indices,
-    keep_leading,
-    or_one,
-    product,
-    transpose,
-)
+from .arithmetic import diagonal, indices, keep_leading, or_one, product, transpose
 from .batching import where_needed
 from .factor import (
     complete_qr,
@@ -35,7 +28,7 @@ from .factor import (
     unplaced,
 )
 from .rank import Pivoted
-from .tangents import carried_by, with_rule, zero_tangent
+from .tangents import with_rule, zero_tangent
 
 # Columns whose floors lie within this factor need no second pivoting.
 _SIMILAR_UNITS = 16
@@ -67,14 +60,14 @@ def span_of(
     `rounding` is the error of a column in units of its floor.
     """
     rows, position, rank = pivoted
-    right = rows[:, :0] if right is None else right
+    carried = rows[:, :0] if right is None else right
     present = (rows != 0).any(0)
     largest = jnp.where(present, floor, 0).max(0, initial=0)
     smallest = jnp.where(present, floor, jnp.inf).min(0, initial=jnp.inf)
     rows, right, position = where_needed(
         largest > _SIMILAR_UNITS * smallest,
-        lambda: _pivot_by_units(pivoted, floor, rounding, right),
-        (rows, right, position),
+        lambda: _pivot_by_units(pivoted, floor, rounding, carried),
+        (rows, carried, position),
     )
 
     # Each row now leads with about its largest entry, so dividing by that leaves a well
@@ -126,7 +119,9 @@ def _pivot_by_units(
         combination -= pick_column(combination, column)[:, None] * ratio[None]
         return (
             a,
-            set_row(result, index, jnp.concatenate([own, row[columns:] * active.astype(row.dtype)])),
+            set_row(
+                result, index, jnp.concatenate([own, row[columns:] * active.astype(row.dtype)])
+            ),
             set_row(combination, index, ratio),
             unexplained,
             jnp.where(active, place(position, column, index), position),
@@ -188,26 +183,20 @@ def cholesky_of(pivoted: Pivoted, floor: Array) -> Cholesky:
     return Cholesky(transpose(pivoted.rows) * floor, pivoted.inverse() / floor)
 
 
-def differentiable_cholesky(
-    cholesky: Cholesky, cov: Array, scale: Array
-) -> tuple[Array, Array]:
-    """The factor as a function of the carrier `cov`, and the log growth of each pivot.
+def differentiable_cholesky(cholesky: Cholesky, cov: Array, scale: Array) -> Cholesky:
+    """`cholesky` as a function of the carrier `cov = Σ / outer(scale, scale)`."""
 
-    The growth is zero in value; only its derivatives matter.
-    """
-
-    def tangent(value: tuple[Array, ...], d_cov: Array) -> tuple[Array, ...]:
-        factor, inverse, _ = value
-        pushed = product(d_cov, inverse)
-        stretch = product(inverse.T, pushed)
+    def tangent(value: Cholesky, d_cov: Array, scale: Array) -> Cholesky:
+        # W' dΣ W = Φ + Φ' for the upper triangular Φ = (W' dF)'.
+        factor, inverse = value
+        scaled = scale[:, None] * inverse
+        pushed = product(d_cov, scaled)
+        stretch = product(scaled.T, pushed)
         upper = jnp.triu(stretch, 1) + jnp.tril(jnp.triu(stretch)) / 2
-        d_factor = pushed - product(factor, upper)
-        return d_factor, -product(inverse, upper), jnp.diagonal(upper)
+        d_factor = scale[:, None] * pushed - product(factor, upper)
+        return Cholesky(d_factor, -product(inverse, upper))
 
-    factor, inverse = cholesky
-    value = (factor / scale[:, None], inverse * scale[:, None], jnp.zeros_like(factor[0]))
-    scaled, _, growth = with_rule(tangent, value, cov)
-    return carried_by(factor, scaled * scale[:, None]), growth
+    return with_rule(tangent, cholesky, cov, scale)
 
 
 def excess_off_support(span: Span, deviations: Array, slack: Array) -> Array:

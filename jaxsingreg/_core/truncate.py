@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arithmetic import keep_leading, or_one, pad_to, product, transpose
+from .arithmetic import indices, keep_leading, or_one, pad_to, product, transpose
 from .factor import batch_first, in_lanes
 from .rank import Pivoted, reveal
 from .tangents import carried_by, with_rule
@@ -50,7 +50,7 @@ def leading_projector(aligned: Array, rank: Array) -> Array:
 
     Only gaps across the cut enter its derivatives, so ties on one side are harmless.
     """
-    kept = jnp.arange(len(aligned)) < rank
+    kept = indices(len(aligned), 1) < rank
     value = jnp.diag(kept.astype(aligned.dtype))
     return with_rule(_projector_tangent, (value, aligned), aligned, kept)[0]
 

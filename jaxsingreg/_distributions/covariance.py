@@ -9,17 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.arithmetic import (
-    diagonal,
-    gram,
-    keep_leading,
-    norm,
-    or_one,
-    pad_to,
-    product,
-    symmetric,
-    transpose,
-)
+from .._core.arithmetic import diagonal, gram, norm, or_one, pad_to, product, symmetric, transpose
 from .._core.batching import broadcast_lanes, run_kernel
 from .._core.factor import (
     first_largest,
@@ -30,7 +20,7 @@ from .._core.factor import (
     set_row,
     unplaced,
 )
-from .._core.host import host_rule
+from .._core.host import host_rule, is_traced
 from .._core.inputs import (
     as_array,
     as_rank,
@@ -41,15 +31,8 @@ from .._core.inputs import (
     cutoff_for,
     working_dtype,
 )
-from .._core.rank import Pivoted, above_cutoff, as_floor, prefer_earlier, reveal
-from .._core.span import (
-    Cholesky,
-    Span,
-    cholesky_of,
-    differentiable_cholesky,
-    differentiable_span,
-    span_of,
-)
+from .._core.rank import Pivoted, as_floor, decide, prefer_earlier, reveal
+from .._core.span import Span, cholesky_of, differentiable_cholesky, differentiable_span, span_of
 from .._core.truncate import Axes, leading_part, principal_axes, truncated
 
 _CPU_CHUNK_ELEMENTS = 2**13
@@ -82,9 +65,8 @@ def analyse_cov(name: str, value: Any, rank: Any = None) -> Covariance:
     check_width(name, len(cov))
     check_finite(name, cov)
     result = _analyse(cov, as_rank(rank, len(cov)), False, cutoff_for(cov), working_dtype(cov))
-    if isinstance(cov, np.ndarray) and not isinstance(rank, Array):
-        if np.isnan(result.span.logpdet):
-            raise ValueError(_explain_failure(name, cov))
+    if isinstance(cov, np.ndarray) and not is_traced(result.floor) and np.isnan(result.floor[0]):
+        raise ValueError(_explain_failure(name, cov))
     return result
 
 
@@ -108,7 +90,7 @@ def _explain_failure(name: str, cov: np.ndarray) -> str:
     correlation = cov / scale[:, None] / scale[None]
     skew = np.abs(correlation - correlation.T)
     lowest = np.linalg.eigvalsh(correlation / 2 + correlation.T / 2)[0]
-    if skew.max() > _clearly_wrong(cutoff_for(cov), len(cov)):
+    if skew.max() > math.sqrt(cutoff_for(cov)):
         i, j = np.unravel_index(np.argmax(skew), skew.shape)
         return f"{name} is not symmetric: [{i}, {j}] is {cov[i, j]} and [{j}, {i}] is {cov[j, i]}"
     return (
@@ -148,7 +130,7 @@ def _analyse(
     if is_factor and rank is None:
         factor = matrix
     else:
-        factor, _ = differentiable_cholesky(cholesky, carrier, scale)
+        factor = differentiable_cholesky(cholesky, carrier, scale).factor
     result = Covariance(factor, differentiable_span(span, carrier, scale), floor)
     return blank_where(failed, result)
 
@@ -167,19 +149,9 @@ def _reveal_factor(factor: Array, cutoff: float) -> _Revealed:
     return _Revealed(reveal(rows / floor[None], len(rows))[0], scale, floor, 1.0, failed)
 
 
-def _variance_cutoff(cutoff: float, side: int) -> float:
-    # Rounding in the entries of a correlation matrix adds up over its rows.
-    return cutoff * max(1.0, side / 4)
-
-
-def _clearly_wrong(cutoff: float, side: int) -> float:
-    """The error in a correlation that rounding cannot explain."""
-    return math.sqrt(_variance_cutoff(cutoff, side))
-
-
 def _reveal_cov(cov: Array, cutoff: float) -> _Revealed:
-    side = len(cov)
-    hidden, wrong = _variance_cutoff(cutoff, side), _clearly_wrong(cutoff, side)
+    # A variance below `hidden` is rounding; an error beyond `wrong` clearly is not.
+    hidden, wrong = cutoff, math.sqrt(cutoff)
     variance = diagonal(cov)
     scale = jnp.sqrt(jnp.maximum(variance, 0))
     # A variable without variance has no scale; what it holds must be the others' rounding.
@@ -189,27 +161,24 @@ def _reveal_cov(cov: Array, cutoff: float) -> _Revealed:
 
     present = variance > 0
     usable = present[:, None] & present[None] & (jnp.abs(correlation) < 2)
-    rows, position, pivots = _pivoted_cholesky(
-        symmetric(jnp.where(usable, correlation, 0)) / hidden
-    )
+    rows, position = _pivoted_cholesky(symmetric(jnp.where(usable, correlation, 0)) / hidden)
     failed = ~(jnp.abs(correlation - hidden * gram(rows)) <= wrong).all(0).all(0)
-    rank = jnp.where(failed, 0, above_cutoff(pivots, side))
+    pivoted, spectrum = decide(rows, position, jnp.where(failed, 0, jnp.int32(len(cov))))
     scale = jnp.where(failed[None], 0, scale)
     # The factor's rounding is the matrix's, divided by the smallest pivot.
-    rounding = 1 / jnp.where(pivots > 1, pivots, jnp.inf).min(0, keepdims=True)
-    pivoted = Pivoted(keep_leading(rows, rank), position, rank)
+    rounding = 1 / jnp.where(spectrum > 1, spectrum, jnp.inf).min(0, keepdims=True)
     return _Revealed(pivoted, scale, as_floor(math.sqrt(hidden) * scale), rounding, failed)
 
 
-def _pivoted_cholesky(a: Array) -> tuple[Array, Array, Array]:
-    """Rows, places and pivots, stopping where the remaining variances are at most 1."""
+def _pivoted_cholesky(a: Array) -> tuple[Array, Array]:
+    """Rows and places, stopping where the remaining variances are at most 1."""
     preference = prefer_earlier(len(a), a.dtype)
 
     def unfinished(state: tuple[Array, ...]) -> Array:
         return (state[0] < len(a)) & (state[1] > 1).any()
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        index, remaining, rows, position, pivots = state
+        index, remaining, rows, position = state
         column = first_largest(jnp.where(remaining > 1, remaining * preference, 0))
         variance = pick_column(remaining[None], column)
         active = variance > 1
@@ -219,8 +188,8 @@ def _pivoted_cholesky(a: Array) -> tuple[Array, Array, Array]:
         row = jnp.where(active & (position < 0), row, 0)
         position = jnp.where(active, place(position, column, index), position)
         remaining = jnp.where(position < 0, remaining - row * row, 0)
-        return index + 1, remaining, set_row(rows, index, row), position, set_row(pivots, index, pivot[0])
+        return index + 1, remaining, set_row(rows, index, row), position
 
-    start = (jnp.int32(0), diagonal(a), jnp.zeros_like(a), unplaced(a[0]), jnp.zeros_like(a[0]))
-    _, _, rows, position, pivots = lax.while_loop(unfinished, step, start)
-    return rows, place_the_rest(position), pivots
+    start = (jnp.int32(0), diagonal(a), jnp.zeros_like(a), unplaced(a[0]))
+    _, _, rows, position = lax.while_loop(unfinished, step, start)
+    return rows, place_the_rest(position)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .._core.arithmetic import apply, norm, or_one, product
+from .._core.arithmetic import apply, finite_or_zero, norm, or_one, product
 from .._core.host import host_rule
 from .._core.inputs import (
     Rows,
@@ -28,7 +28,6 @@ from .covariance import Covariance, analyse_cov, analyse_factor
 from .normal import (
     FLOORS_ALLOWED,
     SingularNormal,
-    finite_or_zero,
     hidden_spread,
     log_normaliser,
     on_support_or_zero,

@@ -10,20 +10,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._core.arithmetic import norm, product
+from .._core.arithmetic import finite_or_zero, norm, product
 from .._core.host import host_rule
 from .._core.inputs import Data, as_array, cast, check_finite, cutoff_for, working_dtype
 from .._core.results import check_single, describe
 from .._core.span import excess_off_support
 from .covariance import Covariance, analyse_cov
-from .normal import (
-    as_points,
-    as_shape,
-    finite_or_zero,
-    hidden_spread,
-    log_normaliser,
-    on_support_or_zero,
-)
+from .normal import as_points, as_shape, hidden_spread, log_normaliser, on_support_or_zero
 
 
 class SingularMatrixNormal(eqx.Module):
@@ -109,7 +102,7 @@ def _log_prob(normal: SingularMatrixNormal, z: Array, cutoff: float, dtype: np.d
         rounding = cutoff * (jnp.abs(z) + jnp.abs(normal.mean))
 
         def leaves(own: Covariance, other: Covariance, a: Array, rounding: Array) -> Array:
-            hidden = hidden_spread(own, mean_square) * norm(other.factor, axis=1)[:, None]
+            hidden = hidden_spread(own, mean_square) * norm(other.factor.T)[:, None]
             return (excess_off_support(own.span, a, hidden + rounding) > 0).any()
 
         off = leaves(columns, rows, deviation, rounding)

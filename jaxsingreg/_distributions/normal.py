@@ -11,17 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._core.arithmetic import gram, norm, product
+from .._core.arithmetic import finite_or_zero, gram, norm, product
 from .._core.host import host_rule
-from .._core.inputs import (
-    Data,
-    as_array,
-    as_vector,
-    cast,
-    check_finite,
-    cutoff_for,
-    working_dtype,
-)
+from .._core.inputs import Data, as_array, as_vector, cast, check_finite, cutoff_for, working_dtype
 from .._core.results import check_single, describe
 from .._core.span import Span, excess_off_support
 from .covariance import Covariance, analyse_cov, analyse_factor
@@ -50,8 +42,8 @@ class SingularNormal(eqx.Module):
     --------
     >>> import jaxsingreg as jsr
     >>> normal = jsr.SingularNormal([0, 0], [[1, 1], [1, 1]])
-    >>> normal.log_prob([[1, 1], [1, 0]]).round(4).tolist()
-    [-1.7655, -inf]
+    >>> print(normal.log_prob([[1, 1], [1, 0]]))
+    [-1.76551212        -inf]
     """
 
     mean: Float[Array, "*batch p"]
@@ -161,11 +153,6 @@ def on_support_or_zero(value: Array, off: Array, failed: Array) -> Array:
     return jnp.where(failed, jnp.nan, jnp.where(off, -jnp.inf, value))
 
 
-def finite_or_zero(tree: Any) -> Any:
-    """Zeros for what is not finite, so that a failure poisons no gradient."""
-    return jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, jnp.zeros_like(a)), tree)
-
-
 @jax.jit
 def _cov(factor: Array) -> Array:
     return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)
@@ -197,13 +184,11 @@ def _distance(normal: SingularNormal, z: Array, dtype: np.dtype) -> Array:
     normal, z = cast((normal, z), dtype)
     deviations = z.reshape(-1, z.shape[-1]) - normal.mean[None]
     outside = product(deviations, normal._covariance.span.relations.T)
-    return norm(outside, axis=1).reshape(z.shape[:-1])
+    return norm(outside.T).reshape(z.shape[:-1])
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _sample(
-    normal: SingularNormal, key: Array, shape: tuple[int, ...], dtype: np.dtype
-) -> Array:
+def _sample(normal: SingularNormal, key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     mean, factor = cast((normal.mean, normal.factor), dtype)
     draws = jax.random.normal(key, (math.prod(shape), factor.shape[1]), dtype)
     return (mean[None] + product(draws, factor.T)).reshape(shape + mean.shape)

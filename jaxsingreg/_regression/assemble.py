@@ -10,29 +10,35 @@ from jax import Array, lax
 
 from .._core.arithmetic import apply, or_one, pad_to, product, safe_sqrt, symmetric
 from .._core.inputs import blank_where
+from .._core.rank import direction_sizes
 from .._core.span import differentiable_cholesky, differentiable_span, span_motion
 from .._core.tangents import carried_by, with_rule
 from .._core.truncate import differentiable_sizes, leading_part
 from .design import Solution
-from .moments import Moments
+from .moments import Moments, ResidualCov
 from .result import Fit
 from .solve import Estimate, Layout, Options, noise_floor, yardstick
 
 
-def assemble(estimate: Estimate, moments: Moments, options: Options, layout: Layout) -> Fit:
-    split = [layout.regressors]
+def assemble(
+    estimate: Estimate, moments: Moments, residuals: ResidualCov, options: Options, layout: Layout
+) -> Fit:
     scale = or_one(estimate.scale)
     y_scale = scale[layout.regressors :]
     responses = len(y_scale)
     nobs = carried_by(estimate.nobs, moments.nobs)
     mean = carried_by(estimate.mean, moments.mean * scale)
-    solution, residual_cov = _regress(estimate.shortest, moments.cov, scale)
+    solution = with_rule(_solution_tangent, estimate.shortest, moments.cov, scale)
+    x_mean, y_mean = jnp.split(mean, [layout.regressors])
+    constant = y_mean - apply(solution.coef.T, x_mean) if layout.intercept else y_mean
+    residual_cov = residuals(solution.coef, constant)
 
     variance = carried_by((estimate.spread / scale) ** 2, jnp.diagonal(moments.cov))
     magnitude = carried_by(estimate.scale, scale * safe_sqrt(variance + (mean / scale) ** 2))
-    basic, _ = _regress(estimate.basic, moments.cov, scale)
+    basic = with_rule(_solution_tangent, estimate.basic, moments.cov, scale)
     floor = noise_floor(magnitude, basic.coef, layout, options.rtol)
-    spectrum = _pivot_spectrum(estimate, residual_cov, floor, y_scale)
+    detected = differentiable_cholesky(estimate.detected, residual_cov, y_scale)
+    spectrum = pad_to(direction_sizes(floor[:, None] * detected.inverse), responses)
 
     kept_cov = residual_cov
     if estimate.axes is not None:
@@ -47,9 +53,7 @@ def assemble(estimate: Estimate, moments: Moments, options: Options, layout: Lay
             spectrum = differentiable_sizes(measured, estimate.axes)
 
     span = differentiable_span(estimate.span, kept_cov, y_scale)
-    factor, _ = differentiable_cholesky(estimate.kept, kept_cov, y_scale)
-    x_mean, y_mean = jnp.split(mean, split)
-    constant = y_mean - apply(solution.coef.T, x_mean) if layout.intercept else y_mean
+    factor = differentiable_cholesky(estimate.kept, kept_cov, y_scale).factor
     per_row = span.rank.astype(nobs.dtype) * math.log(2 * math.pi * math.e) + span.logpdet
     fit = Fit(
         coef=solution.coef.T,
@@ -63,7 +67,7 @@ def assemble(estimate: Estimate, moments: Moments, options: Options, layout: Lay
         relations=span.relations,
         coef_null_space=solution.null_space,
         nll=nobs / 2 * per_row,
-        spectrum=spectrum,
+        spectrum=carried_by(estimate.spectrum, spectrum),
         status=estimate.status,
         _logpdet=span.logpdet,
         _whitener=span.whitener,
@@ -72,38 +76,14 @@ def assemble(estimate: Estimate, moments: Moments, options: Options, layout: Lay
     return blank_where(estimate.failed, fit)
 
 
-def _regress(solution: Solution, cov: Array, scale: Array) -> tuple[Solution, Array]:
-    """`solution` as a function of the carrier `cov`, and the residuals' own carrier."""
-    responses = solution.coef.shape[1]
-    placeholder = jnp.zeros_like(cov[-responses:, -responses:])
-    return with_rule(_regress_tangent, (solution, placeholder), cov, scale)
-
-
-def _regress_tangent(
-    value: tuple[Solution, Array], d_cov: Array, scale: Array
-) -> tuple[Solution, Array]:
-    # With G the moments and T = [-Θ; I], the residual covariance is T'GT, and stationary
-    # in Θ. Differentiating Θ = Gxx⁺ Gxy gives Gxx⁺ (dG T)x, plus the tilt of the null space.
-    coef, whitener, null_space = value[0]
-    regressors, responses = coef.shape
-    x_scale, y_scale = jnp.split(scale, [regressors])
-    to_residuals = jnp.concatenate(
-        [-coef * x_scale[:, None] / y_scale[None], jnp.eye(responses, dtype=coef.dtype)]
-    )
-    pushed = product(d_cov, to_residuals)
-    motion = span_motion(whitener, null_space, d_cov[:regressors, :regressors], x_scale)
-    inside = product((x_scale[:, None] * whitener).T, pushed[:regressors])
+def _solution_tangent(solution: Solution, d_cov: Array, scale: Array) -> Solution:
+    # For the moments G, Θ = Gxx⁺ Gxy moves by Gxx⁺ (dGxy - dGxx Θ), and with the tilt of
+    # the null space, to which it stays orthogonal.
+    coef, whitener, null_space = solution
+    x_scale, y_scale = jnp.split(scale, [len(coef)])
+    d_xx, d_xy = jnp.split(d_cov[: len(coef)], [len(coef)], axis=1)
+    motion = span_motion(whitener, null_space, d_xx, x_scale)
+    pushed = d_xy - product(d_xx, coef * x_scale[:, None] / y_scale[None])
+    inside = product((x_scale[:, None] * whitener).T, pushed)
     d_coef = product(whitener, inside) * y_scale[None] + product(motion.tilt, coef)
-    d_solution = Solution(d_coef, motion.d_whitener, motion.d_relations)
-    return d_solution, symmetric(product(to_residuals.T, pushed))
-
-
-def _pivot_spectrum(estimate: Estimate, cov: Array, floor: Array, scale: Array) -> Array:
-    """Each pivot over its floor. Those below the cutoff are rounding, and constant."""
-    _, growth = differentiable_cholesky(estimate.detected, cov, scale)
-    place = jnp.arange(len(floor), dtype=jnp.int32)
-    floor = jnp.where(estimate.position[None] == place[:, None], floor[None], 0).sum(1)
-    counted = pad_to((estimate.detected.factor != 0).any(0), len(floor))
-    floor = jnp.where(counted, floor, 1)
-    change = jnp.exp(pad_to(growth, len(floor))) / (floor / lax.stop_gradient(floor))
-    return carried_by(estimate.spectrum, estimate.spectrum * change)
+    return Solution(d_coef, motion.d_whitener, motion.d_relations)

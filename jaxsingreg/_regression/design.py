@@ -80,9 +80,7 @@ def _by_back_substitution(x: Array, y: Array, floor: Array) -> tuple[LeastSquare
     return result, safe
 
 
-def _with_pivoting(
-    x: Array, y: Array, floor: Array, rounding: Array, most: Array
-) -> LeastSquares:
+def _with_pivoting(x: Array, y: Array, floor: Array, rounding: Array, most: Array) -> LeastSquares:
     regressors = x.shape[1]
     floor = as_floor(floor / prefer_earlier(regressors, x.dtype))
     x = x / floor[None]

@@ -68,8 +68,8 @@ def fit(
     >>> x = [1, 2, 3, 4, 5]
     >>> shares = [[0.2, 0.8], [0.4, 0.6], [0.3, 0.7], [0.6, 0.4], [0.5, 0.5]]
     >>> result = jsr.fit(x, shares, intercept=True)
-    >>> int(result.rank), abs(result.relations[0]).round(4).tolist()
-    (1, [0.7071, 0.7071])
+    >>> print(result.rank, abs(result.relations[0]))
+    1 [0.70710678 0.70710678]
 
     References
     ----------
@@ -85,7 +85,7 @@ def fit(
 
 
 def as_options(rank: Any, resolution: Any, rtol: Any, responses: int) -> Options:
-    checked: Any = as_rank(rank, responses), as_resolution(resolution, responses), as_rtol(rtol)
+    checked: Any = (as_rank(rank, responses), as_resolution(resolution, responses), as_rtol(rtol))
     return Options(*checked)
 
 
@@ -100,4 +100,4 @@ def _fit(rows: Rows, options: Options, layout: Layout, dtype: np.dtype) -> Fit:
     chunk = cpu_chunk(len(x), layout.intercept + x.shape[1] + y.shape[1])
     estimate = run_kernel(kernel, x, y, weights, options, cpu_chunk=chunk)
     moments = row_moments(x, y, weights, estimate.mean, estimate.scale, layout.intercept)
-    return assemble(estimate, moments, options, layout)
+    return assemble(estimate, *moments, options, layout)

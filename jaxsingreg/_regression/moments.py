@@ -1,16 +1,17 @@
-"""The first two moments of the rows: the carrier of every derivative of a fit."""
+"""The first two moments of the rows: the carriers of every derivative of a fit."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arithmetic import or_one, product, symmetric
+from .._core.arithmetic import finite_or_zero, or_one, product, symmetric
+from .._core.tangents import carried_by
 
 
 class Moments(NamedTuple):
-    """Weighted moments of `z = ([x y] - centre) / scale`, for a frozen centre and scale.
+    """Weighted moments of `([x y] - centre) / scale`, for a frozen centre and scale.
 
     Without an intercept `mean` is zero and `cov` is taken about zero.
     """
@@ -20,38 +21,72 @@ class Moments(NamedTuple):
     cov: Array
 
 
+class ResidualCov(Protocol):
+    def __call__(self, coef: Array, constant: Array, /) -> Array:
+        """The carrier of the residuals' covariance over `outer(y_scale, y_scale)`.
+
+        `coef` is `(n, p)`. Both arguments are the least-squares solution, where the
+        covariance is stationary, so their own tangents are ignored.
+        """
+        ...
+
+
 def row_moments(
     x: Array, y: Array, weights: Array | None, centre: Array, scale: Array, intercept: bool
-) -> Moments:
-    split = [x.shape[1]]
-    parts = zip((x, y), jnp.split(centre, split), jnp.split(scale, split), strict=True)
-    z = jnp.concatenate([(a - c[None]) / or_one(s)[None] for a, c, s in parts], axis=1)
-    finite = jnp.isfinite(z)
+) -> tuple[Moments, ResidualCov]:
+    scale = or_one(scale)
+    z = (jnp.concatenate([x, y], axis=1) - centre[None]) / scale[None]
     if weights is None:
-        nobs, share = jnp.asarray(len(z), z.dtype), None
+        nobs, share = jnp.asarray(len(x), x.dtype), None
     else:
-        weights = jnp.where(finite.all(1) & jnp.isfinite(weights), weights, 0)
+        usable = jnp.isfinite(z).all(1) & jnp.isfinite(weights)
+        x, y, z = (jnp.where(usable[:, None], a, 0) for a in (x, y, z))
+        weights = jnp.where(usable, weights, 0)
         nobs = weights.sum()
         share = (weights / or_one(nobs))[:, None]
-    z = jnp.where(finite, z, 0)
-    second = _second_moment(z, share)
-    if not intercept:
-        return Moments(nobs, jnp.zeros_like(centre), second)
-    mean = z.mean(0) if share is None else (share * z).sum(0)
-    return Moments(nobs, mean, second - jnp.outer(mean, mean))
+    z = finite_or_zero(z)
+    weighted = z / len(z) if share is None else share * z
+    mean = jnp.zeros_like(centre)
+    if intercept:
+        # The centre is the mean, so only its derivatives are left.
+        mean = carried_by(mean, weighted.sum(0))
+    cov = symmetric(product(z.T, weighted)) - jnp.outer(mean, mean)
+
+    def residual_cov(coef: Array, constant: Array) -> Array:
+        return _residual_cov(x, y, share, coef, constant, scale[x.shape[1] :])
+
+    return Moments(nobs, mean, cov), residual_cov
 
 
 @jax.custom_jvp
-def _second_moment(z: Array, share: Array | None) -> Array:
-    return product(z.T, z / len(z) if share is None else share * z)
+def _residual_cov(
+    x: Array, y: Array, share: Array | None, coef: Array, constant: Array, scale: Array
+) -> Array:
+    return jnp.zeros_like(scale, shape=(len(scale), len(scale)))
 
 
-@_second_moment.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # By symmetry one pass over the rows does, where autodiff would make two.
-    (z, share), (dz, d_share) = primals, tangents
-    if share is None:
-        half = product(z.T, dz) * (2 / len(z))
-    else:
-        half = product(z.T, 2 * share * dz + d_share * z)
-    return _second_moment(z, share), symmetric(half)
+@_residual_cov.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    # The same follows from `Moments.cov`, but this is the gradient of the likelihood: in
+    # reverse the residuals are its only temporary, and the products write the results.
+    (x, y, share, coef, constant, scale), (dx, dy, d_share, *_) = primals, tangents
+    scaled = (y - _fitted(x, coef) - constant[None]) * (1 / scale)[None]
+    residuals = finite_or_zero(scaled)
+    weighted, factor = (residuals, 2 / len(x)) if share is None else (share * residuals, 2)
+    half = product(weighted.T, dy) - product(product(weighted.T, dx), coef)
+    half *= (factor / scale)[None]
+    if share is not None:
+        half += product(residuals.T, d_share * residuals)
+    return _residual_cov(*primals), symmetric(half)
+
+
+@jax.custom_jvp
+def _fitted(x: Array, coef: Array) -> Array:
+    """`x @ coef`, whose derivatives stay finite in a failed member."""
+    return product(x, coef)
+
+
+@_fitted.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (x, coef), (dx, d_coef) = primals, tangents
+    return _fitted(x, coef), product(dx, coef) + product(finite_or_zero(x), d_coef)

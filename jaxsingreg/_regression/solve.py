@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core.arithmetic import apply, gram, norm, or_one, pad_to, transpose
 from .._core.rank import Pivoted, above_cutoff, as_floor, near_cutoff, reveal
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     def cutoffs(self, rtol: Array | None) -> tuple[Array | float, Array | float]:
         if rtol is None:
             return self.x_cutoff, self.y_cutoff
-        rtol = jnp.maximum(rtol, jnp.finfo(rtol.dtype).eps ** 2)
+        rtol = jnp.maximum(rtol, jnp.finfo(rtol.dtype).eps ** 2)[None]
         return rtol, rtol
 
 
@@ -47,8 +47,8 @@ class Estimate(NamedTuple):
         square about it and about zero.
     freedom
         The share of the rows that the regressors leave to the residuals.
-    detected, position
-        The residual covariance before truncation, and each response's place as a pivot.
+    detected, kept
+        The residual covariance before and after truncation.
     axes
         The axes along which `rank` or `resolution` truncate it, if either is given.
     failed
@@ -64,7 +64,6 @@ class Estimate(NamedTuple):
     x_rank: Array
     freedom: Array
     detected: Cholesky
-    position: Array
     axes: Axes | None
     spectrum: Array
     kept: Cholesky
@@ -91,11 +90,16 @@ def yardstick(floor: Array, spread: Array, freedom: Array, resolution: Array | N
 
 
 def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
-    regressors, count = layout.regressors, triangle.count
-    failed = ~jnp.isfinite(triangle.factor).all(0).all(0) | ~jnp.isfinite(triangle.nobs)
-    factor, mean = _centre(triangle, failed, layout.intercept)
+    regressors, count = layout.regressors, triangle.rows_used
+    factor, mean = _centre(triangle, layout.intercept)
     spread = norm(factor)
     scale = norm(jnp.stack([spread, mean])) if layout.intercept else spread
+    failed = ~jnp.isfinite(scale).all(0) | ~jnp.isfinite(triangle.nobs)
+    # LAPACK may hang on an infinity, so a failed member goes on as zeros.
+    factor, mean, spread, scale = (
+        lax.select(jnp.broadcast_to(failed, a.shape), jnp.zeros_like(a), a)
+        for a in (factor, mean, spread, scale)
+    )
     x_cutoff, y_cutoff = layout.cutoffs(options.rtol)
 
     x, y = jnp.split(factor, [regressors], axis=1)
@@ -143,7 +147,6 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
         x_rank=jnp.where(failed, 0, x_rank),
         freedom=freedom,
         detected=cholesky_of(detected, floor),
-        position=detected.position,
         axes=axes,
         spectrum=spectrum,
         kept=cholesky_of(kept, floor),
@@ -154,11 +157,9 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
     )
 
 
-def _centre(triangle: Triangle, failed: Array, intercept: bool) -> tuple[Array, Array]:
+def _centre(triangle: Triangle, intercept: bool) -> tuple[Array, Array]:
     """The triangle of the centred columns, and their means."""
-    # LAPACK may hang on an infinity, so a failed member goes on as zeros.
-    factor = jnp.where(failed[None, None], 0, triangle.factor)
-    shift = jnp.where(failed[None], 0, triangle.shift)
+    factor, shift = triangle.factor, triangle.shift
     if not intercept:
         return factor, shift
     ones = jnp.where(factor[:1, 0] == 0, 1, factor[:1, 0])
