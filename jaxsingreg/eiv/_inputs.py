@@ -1,0 +1,82 @@
+"""Checks on what the schemes take beside a covariance."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.host import holds_jax, is_traced
+from .._core.inputs import Data, as_array, check_finite
+
+
+def as_integers(name: str, value: Any, ndim: int) -> Data:
+    """One integer, or with `ndim=1` a list of them."""
+    traced = holds_jax(value) and is_traced(jnp.asarray(value))
+    array = jnp.asarray(value) if traced else np.asarray(value)
+    if array.ndim > ndim or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"{name} must be {'indices' if ndim else 'an integer'}, not {value!r}")
+    return array.reshape(-1) if ndim else array
+
+
+def as_count(name: str, value: Any, least: int, most: int) -> Data:
+    """An integer, whose range is checked here unless it is traced."""
+    count = as_integers(name, value, 0)
+    if not is_traced(count) and not least <= count <= most:
+        raise ValueError(f"{name} is {count}, but must lie between {least} and {most}")
+    return count.astype(np.int32)
+
+
+def as_corank(value: Any, size: int, name: str = "corank") -> Data:
+    if size < 2:
+        raise ValueError("cov has one variable, but a relation needs at least two")
+    return as_count(name, value, 1, size - 1)
+
+
+def as_mask(name: str, value: Any, size: int, ndim: int = 1) -> tuple[Data, Any]:
+    """Which of `size` places some indices name, and whether traced ones are unusable."""
+    index = as_integers(name, value, ndim).reshape(-1)
+    as_corank(len(index), size, f"the length of {name}")
+    places = np.arange(size, dtype=index.dtype if index.dtype.kind == "i" else None)[None]
+    mask = ((index[:, None] == places) | (index[:, None] == places - size)).any(0)
+    bad = mask.sum() != len(index)
+    if not is_traced(bad) and bad:
+        raise ValueError(f"{name} is {value}, but needs distinct indices from 0 to {size - 1}")
+    return mask, bad
+
+
+def as_square(name: str, value: Any, size: int, what: str) -> Data:
+    """A finite `(size, size)` matrix, or the `(size,)` diagonal of one."""
+    array = as_array(name, value)
+    if array.shape not in ((size,), (size, size)):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but must be ({size}, {size}) or its diagonal "
+            f"({size},), {what}"
+        )
+    check_finite(name, array)
+    return array
+
+
+def as_matrix(array: Data) -> Data:
+    """The matrix that `as_square` stands for."""
+    if array.ndim == 2:
+        return array
+    return np.diag(array) if isinstance(array, np.ndarray) else jnp.diag(array)
+
+
+def as_size(name: str, value: Any) -> Data:
+    """A scalar that is not negative."""
+    array = as_array(name, value)
+    if array.shape != ():
+        raise ValueError(f"{name} has shape {array.shape}, but must be a scalar")
+    if isinstance(array, np.ndarray) and not array >= 0:
+        raise ValueError(f"{name} is {array}, but must be zero or more")
+    return array
+
+
+def as_tolerance(tol: Any) -> Data | None:
+    if tol is None:
+        return None
+    array = as_size("tol", tol)
+    if isinstance(array, np.ndarray) and not 0 < array < 1:
+        raise ValueError(f"tol is {tol}, but must lie strictly between 0 and 1")
+    return array
