@@ -1,0 +1,106 @@
+"""Kalman gains when some outputs follow exactly from the others and from the past.
+
+The first filter leaves such outputs out. That is exact, but unstable wherever the
+outputs it keeps have a zero outside the unit circle. So a second filter treats the
+record as carrying infinitesimal white errors, and reads them from the exact relations.
+Its innovations have full rank. Run three ways, it gives:
+
+0. a stable gain, with errors in proportion to each output's scale;
+1. with unit errors, the volume of the record's support over the outputs kept;
+2. with unit errors and no dynamics, the same volume for each step alone.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from .._core.arithmetic import or_one, pad_to, product
+from ._dynamics import Parameters
+from ._riccati import Steps, System, corrected, differentiable, output_rows, recurse
+
+
+class Gains(NamedTuple):
+    """The steps of the first filter, and what the second adds.
+
+    Attributes
+    ----------
+    gain
+        The stable gain. On the support it acts as `steps.gain` does.
+    slack
+        `(T, p)`: the variance that errors of size `level` leave in the exact relations.
+    log_volumes
+        For the whole record, and summed over the steps.
+    """
+
+    steps: Steps
+    used: Array
+    gain: Array
+    slack: Array
+    log_volumes: Array
+    settled: Array
+
+
+def gains(
+    model: Parameters, start: Array, observed: Array, level: Array, rtol: Array, limit: int | None
+) -> Gains:
+    """Run both filters over the `(T, p)` pattern `observed`, or to a steady state."""
+    n, steady = len(model.A), limit is not None
+    transition = jnp.concatenate([model.A, model.C, jnp.eye(n, dtype=model.A.dtype)])
+    system = System(transition[None], pad_to(model.cov_factor, len(transition))[None], start)
+    values, used, settled = recurse(system, observed, rtol, limit)
+    implied = observed & ~used
+
+    def regular() -> Gains:
+        steps = differentiable(values, system, None, steady)
+        nothing = jnp.zeros_like(level, shape=used.shape), jnp.zeros_like(level, shape=2)
+        return Gains(steps, used, steps.gain, *nothing, settled)
+
+    def singular() -> Gains:
+        errors = _error_systems(model, transition, values.gain, or_one(level))
+        second = jax.vmap(lambda each: recurse(each, implied, None, limit))(errors)
+        steps = differentiable(values, system, second.steps.gain[0], steady)
+        errors = _error_systems(model, transition, steps.gain, or_one(level))
+        found = jax.vmap(lambda *each: differentiable(*each, None, steady))(second.steps, errors)
+        return Gains(
+            steps=steps,
+            used=used,
+            gain=jax.vmap(corrected)(steps.gain, found.gain[0]),
+            slack=lax.stop_gradient(jnp.diagonal(found.output_cov[0], axis1=1, axis2=2)),
+            log_volumes=jax.vmap(log_spread)(found.whitener[1:]),
+            settled=settled & second.settled[0],
+        )
+
+    return lax.cond(_in_any_member(implied.any()), singular, regular)
+
+
+def log_spread(whiteners: Array) -> Array:
+    """Half the sum of the log determinants of the covariances whitened."""
+    return -jnp.log(or_one(jnp.abs(jnp.diagonal(whiteners, axis1=1, axis2=2)))).sum()
+
+
+def _error_systems(model: Parameters, transition: Array, gain: Array, level: Array) -> System:
+    """How errors in the outputs pass through the first filter, in the three ways."""
+    p, n = model.C.shape
+    closed = transition[None] - jax.vmap(product, (0, None))(gain, model.C)
+    direct = output_rows(jnp.eye(len(transition), dtype=gain.dtype), p).T[None] - gain
+    # A state of lagged outputs stores them as they were read, errors included.
+    stored = (direct + pad_to(model.memory, len(transition))[None]) * level[None, None]
+    return System(
+        jnp.stack([closed, closed, jnp.zeros_like(closed)]),
+        jnp.stack([stored, direct, direct]),
+        jnp.zeros_like(closed, shape=(3, n, n)),
+    )
+
+
+# Under vmap a condition that varies runs both branches, so ask it of the whole batch.
+@custom_vmap
+def _in_any_member(flag: Array) -> Array:
+    return flag
+
+
+@_in_any_member.def_vmap
+def _(_size: int, _batched: list[Any], flags: Array) -> tuple[Array, bool]:
+    return _in_any_member(flags.any()), False

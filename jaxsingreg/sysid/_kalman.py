@@ -1,0 +1,170 @@
+"""The Kalman filter of a record, and its steady state."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from .._core.arithmetic import apply, finite_or_zero, gram, or_one, product, safe_sqrt
+from .._core.inputs import blank_where, cast
+from .._core.results import describe
+from .._distributions.normal import FLOORS_ALLOWED, LOG_2PI
+from ._dynamics import Parameters, forcing, spreads, trajectory
+from ._gains import gains, log_spread
+
+
+class Filtered(eqx.Module):
+    """What the Kalman filter makes of a record of `T` samples.
+
+    Attributes
+    ----------
+    states, state_cov
+        The mean and covariance of `x[k]` given the outputs up to `y[k]`.
+    predicted_states, predicted_cov
+        The same given the outputs up to `y[k-1]`. There are `T + 1` rows: pass the last
+        as `x0` and `x0_cov` to continue with more data.
+    innovations, innovation_cov
+        `y[k]` less its one-step prediction, NaN where it is missing, and the covariance.
+    rank
+        The rank of the covariance of the innovations observed at each step.
+    on_support
+        Whether each step obeys the model's exact relations.
+    nll
+        The negative log density of the whole record on its support, and `+inf` off it.
+    conditional_nll
+        The sum over the steps of that of `y[k]` given the past, which is what `Fit.nll`
+        measures. It differs from `nll` only if exact relations involve the past.
+    """
+
+    states: Float[Array, "*batch T n"]
+    state_cov: Float[Array, "*batch T n n"]
+    predicted_states: Float[Array, "*batch T+1 n"]
+    predicted_cov: Float[Array, "*batch T+1 n n"]
+    innovations: Float[Array, "*batch T p"]
+    innovation_cov: Float[Array, "*batch T p p"]
+    rank: Int[Array, "*batch T"]
+    on_support: Bool[Array, "*batch T"]
+    nll: Float[Array, "*batch"]
+    conditional_nll: Float[Array, "*batch"]
+
+    def __repr__(self) -> str:
+        return describe(self, "nll", "conditional_nll", "rank", "states", "innovations")
+
+
+class Innovations(eqx.Module):
+    """The steady-state filter `x[k+1] = A x[k] + B u[k] + gain @ e[k]`.
+
+    It unpacks as `gain, cov`.
+
+    Attributes
+    ----------
+    gain, cov
+        The gain, and the covariance of the innovations `e`.
+    state_cov
+        The covariance of the error of the predicted state.
+    converged
+        Whether a steady state was reached. If not, the rest is NaN.
+    """
+
+    gain: Float[Array, "*batch n p"]
+    cov: Float[Array, "*batch p p"]
+    state_cov: Float[Array, "*batch n n"]
+    converged: Bool[Array, "*batch"]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.gain, self.cov))
+
+    def __repr__(self) -> str:
+        return describe(self, "converged", "gain", "cov", "state_cov")
+
+
+def recursion_cutoff(cutoff: float) -> float:
+    """The relative size of rounding in a recursion, where it outlives the step that made it."""
+    return cutoff**0.75
+
+
+def _any_nonfinite(tree: Any) -> Array:
+    return ~jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+@functools.partial(jax.jit, static_argnums=(7, 8))
+def run_filter(
+    model: Parameters,
+    outputs: Array,
+    inputs: Array,
+    x0: Array,
+    x0_factor: Array,
+    resolution: Array,
+    rtol: Array,
+    cutoff: float,
+    dtype: np.dtype,
+) -> Filtered:
+    given = cast((model, inputs, x0, x0_factor.T, resolution, rtol), dtype)
+    failed = _any_nonfinite(given) | jnp.isinf(outputs).any()
+    observed = ~jnp.isnan(outputs)
+    model, inputs, x0, start, resolution, rtol = finite_or_zero(given)
+    outputs = finite_or_zero(cast(outputs, dtype))
+    p, n = model.C.shape
+
+    # A covariance hides spreads below sqrt(eps) of its own, so the support is that thick.
+    level = math.sqrt(cutoff) * spreads(model, start)[1] + resolution
+    found = gains(model, start, observed, level, rtol, None)
+    steps, each = found.steps, jax.vmap(apply)
+
+    drive, direct = forcing(model, inputs)
+    response = jnp.where(observed, outputs - direct, 0)
+    closed = model.A[None] - jax.vmap(product, (0, None))(found.gain[:, :n], model.C)
+    predicted = trajectory(closed, drive + each(found.gain[:, :n], response), x0)
+    innovations = jnp.where(observed, response - product(predicted[:-1], model.C.T), 0)
+
+    terms = jnp.abs(outputs) + jnp.abs(direct)
+    terms += product(jnp.abs(predicted[:-1]), jnp.abs(model.C).T)
+    rounding = recursion_cutoff(cutoff) * terms.max(0)
+    excess = jnp.where(level > 0, rounding / or_one(level), 0).max()
+    slack = jnp.where(level[None] > 0, safe_sqrt(found.slack), 0) * (1 + excess) + rounding[None]
+    broken = jnp.abs(innovations - each(steps.gain[:, n : n + p], innovations))
+    on_support = ~(observed & ~found.used & (broken > FLOORS_ALLOWED * slack)).any(1)
+
+    rank = found.used.sum(1, jnp.int32)
+    squares = jnp.square(each(jnp.swapaxes(steps.whitener, 1, 2), innovations)).sum()
+    kept = (rank.sum().astype(dtype) * LOG_2PI + squares) / 2 + log_spread(steps.whitener)
+    nll, conditional_nll = jnp.where(on_support.all(), kept + found.log_volumes, jnp.inf)
+    result = Filtered(
+        states=predicted[:-1] + each(found.gain[:, n + p :], innovations),
+        state_cov=steps.state_cov,
+        predicted_states=predicted,
+        predicted_cov=jnp.concatenate([gram(start)[None], steps.next_cov]),
+        innovations=jnp.where(observed, innovations, jnp.nan),
+        innovation_cov=steps.output_cov,
+        rank=rank,
+        on_support=on_support & ~failed,
+        nll=nll,
+        conditional_nll=conditional_nll,
+    )
+    return blank_where(failed, result)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def steady_state(model: Parameters, rtol: Array, max_steps: int) -> Innovations:
+    def single(model: Parameters) -> Innovations:
+        failed, model = _any_nonfinite(model), finite_or_zero(model)
+        p, n = model.C.shape
+        states, outputs = spreads(model, jnp.zeros_like(model.A))
+        # From an uncertain start the recursion finds the stable filter, not just any.
+        start, observed = jnp.diag(states), jnp.ones((1, p), bool)
+        found = gains(model, start, observed, outputs, cast(rtol, states.dtype), max_steps)
+        steps, converged = found.steps, found.settled & ~failed
+        result = Innovations(found.gain[0, :n], steps.output_cov[0], steps.next_cov[0], converged)
+        return blank_where(~converged, result)
+
+    function = single
+    for _ in range(model.A.ndim - 2):
+        function = jax.vmap(function)
+    return function(model)

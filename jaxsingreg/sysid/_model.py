@@ -1,0 +1,448 @@
+"""A linear state-space model whose noise may be singular."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Complex, Float
+
+from .._core.arithmetic import gram, product, safe_sqrt
+from .._core.host import host_rule
+from .._core.inputs import (
+    Data,
+    as_array,
+    as_columns,
+    as_count,
+    as_flag,
+    as_resolution,
+    as_rtol,
+    as_vector,
+    cast,
+    check_finite,
+    cutoff_for,
+    working_dtype,
+)
+from .._core.results import check_single, describe
+from .._distributions.covariance import analyse_cov
+from . import _dynamics
+from ._dynamics import Parameters
+from ._kalman import Filtered, Innovations, recursion_cutoff, run_filter, steady_state
+from ._records import check_complete, check_length
+
+
+class StateSpace(eqx.Module):
+    """`x[k+1] = A x[k] + B u[k] + w[k]`, `y[k] = C x[k] + D u[k] + v[k]`.
+
+    The noise `(w, v)` is white and normal. Its joint covariance may be singular.
+
+    Parameters
+    ----------
+    A, B, C, D
+        `(n, n)`, `(n, m)`, `(p, n)` and `(p, m)`. `None` for `B` or `C` means no inputs
+        or no outputs; `None` or 0 for `D` means zeros. A vector is a single input's
+        column or a single output's row.
+    cov
+        The `(n + p, n + p)` covariance `[[Q, S], [S', R]]` of `(w, v)`.
+    state_offset, output_offset
+        Constants added to the two equations.
+
+    Attributes
+    ----------
+    cov_factor
+        `F` with `cov = F F'`.
+    x0, x0_std
+        Where `simulate` and `filter` start by default, and how unsure of it `filter` is.
+        Both are zero, except in a fitted model, where they describe the states fitted.
+
+    Examples
+    --------
+    >>> from jaxsingreg import sysid
+    >>> model = sysid.StateSpace.from_innovations(0.5, 1, 1, 0, gain=0.2, cov=1)
+    >>> print(model.impulse_response(4).ravel())
+    [0.   1.   0.5  0.25]
+    """
+
+    A: Float[Array, "*batch n n"]
+    B: Float[Array, "*batch n m"]
+    C: Float[Array, "*batch p n"]
+    D: Float[Array, "*batch p m"]
+    cov_factor: Float[Array, "*batch n+p k"]
+    state_offset: Float[Array, "*batch n"]
+    output_offset: Float[Array, "*batch p"]
+    x0: Float[Array, "*batch n"]
+    x0_std: Float[Array, "*batch n"]
+    _memory: Array
+
+    def __init__(
+        self,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        cov: Any,
+        *,
+        state_offset: Any = 0,
+        output_offset: Any = 0,
+    ) -> None:
+        self._store(_parameters((A, B, C, D), (state_offset, output_offset), cov=cov))
+
+    @classmethod
+    def from_factor(
+        cls,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        factor: Any,
+        *,
+        state_offset: Any = 0,
+        output_offset: Any = 0,
+    ) -> "StateSpace":
+        """The model with `(w, v) = factor @ e` for standard normal `e`.
+
+        `factor` is `(n + p, k)` for any `k`. It resolves smaller noise than a covariance.
+        """
+        return cls._assemble(_parameters((A, B, C, D), (state_offset, output_offset), factor))
+
+    @classmethod
+    def from_innovations(
+        cls,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        gain: Any,
+        cov: Any,
+        *,
+        state_offset: Any = 0,
+        output_offset: Any = 0,
+    ) -> "StateSpace":
+        """The model with `w = gain @ v`, for an `(n, p)` gain and the `(p, p)` `cov` of `v`.
+
+        This is equation (16) of Kuntz and Rawlings.
+        """
+        offsets = (state_offset, output_offset)
+        return cls._assemble(_parameters((A, B, C, D), offsets, cov=cov, gain=gain))
+
+    @classmethod
+    def _assemble(cls, parameters: Parameters) -> "StateSpace":
+        self = object.__new__(cls)
+        self._store(parameters)
+        return self
+
+    def _store(self, parameters: Parameters) -> None:
+        for name, value in zip(_FIELDS, parameters, strict=True):
+            object.__setattr__(self, name, value)
+
+    @property
+    @host_rule
+    def cov(self) -> Float[Array, "*batch n+p n+p"]:
+        """The joint covariance of `(w, v)`."""
+        return _joint_cov(self.cov_factor)
+
+    @property
+    def Q(self) -> Float[Array, "*batch n n"]:
+        """The covariance of `w`."""
+        n = self.A.shape[-1]
+        return self.cov[..., :n, :n]
+
+    @property
+    def R(self) -> Float[Array, "*batch p p"]:
+        """The covariance of `v`."""
+        n = self.A.shape[-1]
+        return self.cov[..., n:, n:]
+
+    @property
+    def S(self) -> Float[Array, "*batch n p"]:
+        """The covariance of `w` with `v`."""
+        n = self.A.shape[-1]
+        return self.cov[..., :n, n:]
+
+    @host_rule
+    def poles(self) -> Complex[Array, "*batch n"]:
+        """The eigenvalues of `A`, largest modulus first."""
+        return _dynamics.poles(self.A)
+
+    @host_rule
+    def impulse_response(self, steps: int) -> Float[Array, "*batch steps p m"]:
+        """`D, C B, C A B, …`: the outputs after a unit pulse in each input."""
+        return _dynamics.impulse_response(self._arrays(), as_count("steps", steps))
+
+    @host_rule
+    def simulate(
+        self, key: Array | None, inputs: Any = None, x0: Any = None, *, steps: int | None = None
+    ) -> tuple[Float[Array, "T+1 n"], Float[Array, "T p"]]:
+        """Run the model freely, seeing no measurements. Returns the states and outputs.
+
+        Parameters
+        ----------
+        key
+            A random key, or `None` for the response without noise.
+        inputs
+            `(T, m)`.
+        x0
+            The first state; by default `self.x0`.
+        steps
+            `T`, for a model without inputs.
+        """
+        model = self._single()
+        if key is not None and (
+            not hasattr(key, "dtype") or jnp.issubdtype(key.dtype, np.floating)
+        ):
+            raise TypeError("simulate takes a random key first, or None for a run without noise")
+        if inputs is None and steps is None and not model.B.shape[1]:
+            raise ValueError("this model has no inputs, so give the length of the run as steps")
+        length = None if steps is None else as_count("steps", steps)
+        inputs = self._inputs(inputs, length or 0)
+        if length not in (None, len(inputs)):
+            raise ValueError(f"steps is {steps}, but inputs has {len(inputs)} rows; give only one")
+        return _dynamics.simulate(model, key, inputs, self._start(x0), self._dtype(inputs))
+
+    @host_rule
+    def filter(
+        self,
+        outputs: Any,
+        inputs: Any = None,
+        *,
+        x0: Any = None,
+        x0_cov: Any = None,
+        resolution: Any = None,
+        rtol: float | Array | None = None,
+    ) -> Filtered:
+        """Estimate the states of one record, and find its likelihood.
+
+        Any of `Q`, `R` and the innovation covariance may be singular.
+
+        Parameters
+        ----------
+        outputs, inputs
+            `(T, p)` and `(T, m)`. NaN marks a missing output.
+        x0, x0_cov
+            The mean of the first state, and its covariance or one variance for all. An
+            `x0` without `x0_cov` is known exactly. By default `self.x0` and `self.x0_std`.
+        resolution
+            The step to which the outputs were rounded, a scalar or `(p,)`. Exact
+            relations need then hold only to that rounding.
+        rtol
+            The spread, relative to the terms that cancel, below which an output or a
+            state is known exactly. By default 1.5e-11 in float64 and 5e-5 in float32.
+        """
+        model, outputs, inputs = self._record(outputs, inputs)
+        dtype, start = self._dtype(outputs, inputs), self._start(x0)
+        if x0_cov is not None:
+            factor = _start_factor(x0_cov, len(start))
+        else:
+            factor = _diagonal(self.x0_std, x0 is None)
+        steps = as_resolution(0 if resolution is None else resolution, outputs.shape[1])
+        cutoff = max(cutoff_for(a) for a in (self.A, outputs, inputs) if a.size or a is self.A)
+        return run_filter(
+            model, outputs, inputs, start, factor, steps, self._rtol(rtol), cutoff, dtype
+        )
+
+    @host_rule
+    def predict(
+        self,
+        outputs: Any,
+        inputs: Any = None,
+        steps: int = 1,
+        *,
+        return_cov: bool = False,
+        **filter_options: Any,
+    ) -> Any:
+        """Predict each `y[k]` from the outputs up to `y[k - steps]` and all the inputs.
+
+        To forecast past the end of a record, append rows of NaN to `outputs`.
+
+        Parameters
+        ----------
+        return_cov
+            Also return the `(T, p, p)` covariances of the errors.
+        **filter_options
+            As for `filter`.
+
+        Returns
+        -------
+        The `(T, p)` predictions, or those and their covariances.
+        """
+        steps, return_cov = as_count("steps", steps), as_flag("return_cov", return_cov)
+        model, outputs, inputs = self._record(outputs, inputs)
+        filtered = self.filter(outputs, inputs, **filter_options)
+        covs = filtered.predicted_cov if return_cov else None
+        mean, cov = _dynamics.look_ahead(model, inputs, filtered.predicted_states, covs, steps)
+        return (mean, cov) if return_cov else mean
+
+    @host_rule
+    def to_innovations(
+        self, *, rtol: float | Array | None = None, max_steps: int = 100_000
+    ) -> Innovations:
+        """The steady-state Kalman gain and innovation covariance.
+
+        `from_innovations` turns them into a model of the same outputs. The filter's
+        covariance is iterated for at most `max_steps`; `rtol` is as for `filter`.
+        """
+        self._need_outputs()
+        return steady_state(self._arrays(), self._rtol(rtol), as_count("max_steps", max_steps))
+
+    def to_control(self, dt: float | bool = True) -> Any:
+        """A python-control system with sampling time `dt`, without noise or offsets."""
+        try:
+            import control
+        except ImportError as error:
+            raise ImportError(
+                "to_control needs python-control: pip install 'jaxsingreg[control]'"
+            ) from error
+        if not isinstance(dt, numbers.Real) or not 0 < float(dt) < math.inf:
+            raise ValueError(f"dt is {dt!r}, but must be a positive sampling time, or True")
+        matrices = (np.asarray(a, float) for a in self._single()[:4])
+        return control.ss(*matrices, dt if dt is True else float(dt))
+
+    def __repr__(self) -> str:
+        return describe(self, "A", "B", "C", "D", "cov_factor", "state_offset", "output_offset")
+
+    def _arrays(self) -> Parameters:
+        return Parameters(*(getattr(self, name) for name in _FIELDS))
+
+    def _single(self) -> Parameters:
+        check_single(self, self.A.ndim - 2)
+        return self._arrays()
+
+    def _dtype(self, *series: Data) -> np.dtype:
+        return working_dtype(self.A, *series)
+
+    def _rtol(self, rtol: Any) -> Data:
+        given = as_rtol(recursion_cutoff(cutoff_for(self.A)) if rtol is None else rtol)
+        assert given is not None
+        return given
+
+    def _start(self, x0: Any) -> Data:
+        return self.x0 if x0 is None else as_vector("x0", x0, len(self.A))
+
+    def _need_outputs(self) -> None:
+        if not self.C.shape[-2]:
+            raise ValueError(
+                "this model has no outputs to filter; to treat measured states as such, "
+                "pass them to fit_state_space as outputs too"
+            )
+
+    def _inputs(self, value: Any, length: int) -> Data:
+        m = self.B.shape[1]
+        if value is None:
+            if m:
+                raise ValueError(f"this model has {m} input(s); pass inputs of shape (T, {m})")
+            return np.zeros((length, 0), np.float32)
+        inputs = _series("inputs", value, m)
+        check_complete("inputs", inputs, "only outputs may be missing, so fill the gap")
+        return inputs
+
+    def _record(self, outputs: Any, inputs: Any) -> tuple[Parameters, Data, Data]:
+        model = self._single()
+        self._need_outputs()
+        outputs = _series("outputs", outputs, len(self.C))
+        if isinstance(outputs, np.ndarray):
+            check_complete("outputs", np.where(np.isnan(outputs), 0, outputs), "mark gaps with NaN")
+        inputs = self._inputs(inputs, len(outputs))
+        check_length("inputs", inputs, [len(outputs)], "outputs", outputs)
+        return model, outputs, inputs
+
+
+_FIELDS = (*Parameters._fields[:-1], "_memory")
+
+
+def _series(name: str, value: Any, columns: int) -> Data:
+    series = as_columns(name, value)
+    if series.shape[1] != columns or not len(series):
+        hint = "; time must run down the rows" if len(series) == columns else ""
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but this model needs (T, {columns}){hint}"
+        )
+    return series
+
+
+def _matrix(name: str, value: Any, rows: int | None, columns: int | None) -> Data:
+    """A finite matrix, also from a scalar or a vector. `None` allows any size."""
+    given = as_array(name, value)
+    matrix = given
+    if given.ndim < 2:
+        is_row = rows == 1 or (rows is None and columns is not None)
+        matrix = given.reshape((1, -1) if is_row else (-1, 1))
+    wanted = (rows, columns)
+    if matrix.ndim != 2 or any(
+        a not in (None, b) for a, b in zip(wanted, matrix.shape, strict=True)
+    ):
+        shape = ", ".join("any" if size is None else str(size) for size in wanted)
+        hint = "; use jax.vmap for a batch" if matrix.ndim > 2 else ""
+        raise ValueError(f"{name} has shape {given.shape}, but must be ({shape}){hint}")
+    check_finite(name, matrix)
+    return matrix
+
+
+def _is_zero(value: Any) -> bool:
+    return value is None or (isinstance(value, int | float) and value == 0)
+
+
+@host_rule
+def _parameters(
+    matrices: tuple, offsets: tuple, factor: Any = None, cov: Any = None, gain: Any = None
+) -> Parameters:
+    a, b, c, d = matrices
+    n = len(_matrix("A", a, None, None))
+    nothing = functools.partial(np.zeros, dtype=np.float32)
+    a = _matrix("A", a, n, n)
+    b = nothing((n, 0)) if b is None else _matrix("B", b, n, None)
+    c = nothing((0, n)) if c is None else _matrix("C", c, None, n)
+    p, m = len(c), b.shape[1]
+    d = nothing((p, m)) if _is_zero(d) else _matrix("D", d, p, m)
+    if factor is not None:
+        factor = _matrix("factor", factor, n + p, None)
+    elif gain is None:
+        name = "cov (of w and v together)"
+        factor = analyse_cov("cov", _matrix(name, cov, n + p, n + p)).factor
+    else:
+        gain, factor = (
+            _matrix("gain", gain, n, p),
+            analyse_cov("cov", _matrix("cov", cov, p, p)).factor,
+        )
+    constants = [
+        nothing(size) if _is_zero(value) else as_vector(name, value, size)
+        for name, value, size in zip(
+            ("state_offset", "output_offset"), offsets, (n, p), strict=True
+        )
+    ]
+    parts = (a, b, c, d, factor, *constants, nothing(n), nothing(n), nothing((n, p)))
+    return _in_one_dtype(Parameters._make(parts), gain, working_dtype(a, b, c, d, factor))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _in_one_dtype(model: Parameters, gain: Array | None, dtype: np.dtype) -> Parameters:
+    model, gain = cast((model, gain), dtype)
+    factor = model.cov_factor
+    if gain is not None:
+        factor = jnp.concatenate([product(gain, factor), factor])
+    return model._replace(
+        cov_factor=factor if factor.shape[1] else jnp.zeros((len(factor), 1), dtype)
+    )
+
+
+def _start_factor(value: Any, n: int) -> Data:
+    cov = as_array("x0_cov", value)
+    if cov.ndim:
+        return analyse_cov("x0_cov", _matrix("x0_cov", cov, n, n)).factor
+    if isinstance(cov, np.ndarray) and not 0 <= cov < np.inf:
+        raise ValueError(f"x0_cov is {value}, but a variance must be finite and not negative")
+    return jnp.where(cov < 0, jnp.nan, safe_sqrt(jnp.asarray(cov))) * jnp.eye(n, dtype=cov.dtype)
+
+
+@jax.jit
+def _diagonal(std: Array, wanted: Array | bool) -> Array:
+    return jnp.diag(jnp.where(wanted, std, 0))
+
+
+@jax.jit
+def _joint_cov(factor: Array) -> Array:
+    return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)

@@ -1,0 +1,221 @@
+"""Check time series, and turn experiments into the rows of one regression."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.host import holds_jax, is_traced
+from .._core.inputs import (
+    Data,
+    as_array,
+    as_columns,
+    as_count,
+    check_finite,
+    check_width,
+    cutoff_for,
+)
+from .._core.rank import default_cutoff
+
+_GAP_ADVICE = (
+    "a fit needs complete samples, so cut the record at its gaps and pass the pieces as a "
+    "list of experiments, or give weight 0 to every step whose equation holds the gap"
+)
+
+
+def as_order(name: str, value: Any) -> int:
+    """A number of lags, which may be the array that `select_lags` returned."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} sets the shapes, so it cannot be traced; choose it outside jax.jit"
+        )
+    is_scalar_array = getattr(value, "shape", None) == ()
+    return as_count(name, value.item() if is_scalar_array else value, 0)
+
+
+def check_complete(name: str, series: Data, advice: str, ignored: Any = None) -> None:
+    try:
+        check_finite(name, series, ignored)
+    except ValueError as error:
+        raise ValueError(f"{error}; {advice}") from None
+
+
+def check_length(
+    name: str, series: Data, allowed: Sequence[int], other: str, against: Data
+) -> None:
+    if len(series) in allowed:
+        return
+    transposed = series.ndim == 2 and (
+        series.shape[1] in allowed or len(against) < against.shape[1]
+    )
+    advice = (
+        "time must run down the rows, and these data look transposed"
+        if transposed
+        else "trim them to the same stretch of time"
+    )
+    raise ValueError(
+        f"{name} has length {len(series)}, but {other} of shape {against.shape} needs "
+        f"{' or '.join(map(str, allowed))}; {advice}"
+    )
+
+
+class Regression(NamedTuple):
+    """The stacked rows of all experiments. `rtol` is the default for their fit."""
+
+    x: Data
+    y: Data
+    weights: Data | None
+    inputs: int
+    rtol: float
+
+
+def _is_several(value: Any) -> bool:
+    """Whether `value` lists experiments. Nested lists of equal length are one record."""
+    if not isinstance(value, list | tuple) or not value or isinstance(value[0], numbers.Number):
+        return False
+    if any(getattr(item, "ndim", 0) > 0 for item in value):
+        return True
+    if not all(isinstance(item, list | tuple) for item in value):
+        return False
+    return len(set(map(len, value))) > 1 or np.ndim(value[0]) > 1
+
+
+def _experiments(
+    name: str, value: Any, convert: Callable[[str, Any], Data] = as_columns
+) -> dict[str, Data]:
+    """Each experiment's series, under the name by which an error should call it."""
+    items = (
+        {f"{name}[{i}]": a for i, a in enumerate(value)} if _is_several(value) else {name: value}
+    )
+    series = {label: convert(label, item) for label, item in items.items()}
+    if len({a.shape[1:] for a in series.values()}) > 1:
+        shapes = ", ".join(str(a.shape) for a in series.values())
+        raise ValueError(f"the experiments in {name} have shapes {shapes}, but need equal columns")
+    return series
+
+
+def _beside(
+    name: str,
+    value: Any,
+    main: dict[str, Data],
+    shortfalls: Sequence[int],
+    convert: Callable[[str, Any], Data] = as_columns,
+) -> dict[str, Data]:
+    """Series that go with `main`, each shorter than its partner by one of `shortfalls`."""
+    if value is None:
+        return {f"{name}[{i}]": a[:, :0] for i, a in enumerate(main.values())}
+    series = _experiments(name, value, convert)
+    if len(series) != len(main):
+        raise ValueError(
+            f"{name} holds {len(series)} experiment(s), but {next(iter(main)).split('[')[0]} "
+            f"holds {len(main)}; pass one array for each, or lists of equally many arrays"
+        )
+    for (label, own), (other, against) in zip(series.items(), main.items(), strict=True):
+        check_length(label, own, [len(against) - short for short in shortfalls], other, against)
+    return series
+
+
+def _as_weights(name: str, value: Any) -> Data:
+    weights = as_array(name, value)
+    if weights.ndim != 1:
+        raise ValueError(f"{name} has shape {weights.shape}, but must hold one number per step")
+    return weights
+
+
+def _join(parts: Sequence[Data], axis: int) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    dtype = np.result_type(*(part.dtype for part in parts))
+    if holds_jax(parts):
+        dtype = jnp.result_type(dtype)
+        return jnp.concatenate([jnp.asarray(part, dtype) for part in parts], axis)
+    return np.concatenate(parts, axis)
+
+
+# A piece is a series, its name, and the range of its rows that the regression takes.
+_Piece = tuple[str, Data, int, int]
+
+
+def _stack(
+    runs: Sequence[tuple[list[_Piece], list[_Piece]]], weights: list[Data] | None, inputs: int
+) -> Regression:
+    """Stack each experiment's regressors and responses, so that no row spans two."""
+    for index, (x, y) in enumerate(runs):
+        if weights is not None and is_traced(weights[index]):
+            continue
+        counted = True if weights is None else np.asarray(weights[index]) != 0
+        needed = {name: (series, np.zeros(len(series), bool)) for name, series, _, _ in x + y}
+        for name, _, first, last in x + y:
+            needed[name][1][first:last] |= counted
+        for name, (series, rows) in needed.items():
+            check_complete(name, series, _GAP_ADVICE, ~rows)
+
+    def side(which: int) -> Data:
+        return _join([_join([a[i:j] for _, a, i, j in run[which]], 1) for run in runs], 0)
+
+    series = [a for x, y in runs for _, a, _, _ in x + y if a.size]
+    rtol = max(map(cutoff_for, series))
+    if inputs:
+        # A computed sin(ωk) errs by about k eps, which must not pass for excitation.
+        rtol = max(rtol, default_cutoff(np.float64) * max(map(len, series)) / 4)
+    return Regression(side(0), side(1), weights and _join(weights, 0), inputs, rtol)
+
+
+def _check_main(name: str, series: Data, least: int, need: str) -> None:
+    if len(series) < least or series.shape[1] == 0:
+        hint = "; time must run down the rows" if len(series) < series.shape[1] else ""
+        raise ValueError(f"{name} has shape {series.shape}, but {need}{hint}")
+
+
+def measured_rows(states: Any, inputs: Any, outputs: Any, weights: Any) -> Regression:
+    """`(x[k+1], y[k])` on `(x[k], u[k])`."""
+    xs = _experiments("states", states)
+    for name, x in xs.items():
+        _check_main(name, x, 2, "needs at least two rows and one column")
+    us, ys = _beside("inputs", inputs, xs, (1, 0)), _beside("outputs", outputs, xs, (1, 0))
+    runs = []
+    for x, u, y in zip(xs.items(), us.items(), ys.items(), strict=True):
+        steps = len(x[1]) - 1
+        runs.append(([(*x, 0, steps), (*u, 0, steps)], [(*x, 1, steps + 1), (*y, 0, steps)]))
+    if weights is not None:
+        given = _beside("weights", weights, xs, (1, 0), _as_weights).values()
+        weights = [w[: len(x) - 1] for w, x in zip(given, xs.values(), strict=True)]
+    return _stack(runs, weights, next(iter(us.values())).shape[1])
+
+
+def lagged_rows(
+    outputs: Any, inputs: Any, weights: Any, option: str, lags: int, direct: bool, constant: bool
+) -> Regression:
+    """`y[k]` on `(y[k-1], u[k-1], y[k-2], …)` and, if `direct`, `u[k]`.
+
+    `option` is the name of the argument that gave `lags`.
+    """
+    ys = _experiments("outputs", outputs)
+    us = _beside("inputs", inputs, ys, (0,))
+    for name, y in ys.items():
+        need = f"{option}={lags} needs a column of over {lags} rows; lower {option} or record more"
+        _check_main(name, y, lags + 1, need)
+    p, m = (next(iter(series.values())).shape[1] for series in (ys, us))
+    samples, fixed = sum(map(len, ys.values())), direct * m + constant
+    rows, unknowns = samples - lags * len(ys), lags * (p + m) + fixed
+    if rows <= unknowns:
+        most = (samples - fixed - 1) // (p + m + len(ys))
+        advice = f"use {option}={most} or fewer, or record more" if most > 0 else "record more"
+        raise ValueError(
+            f"{option}={lags} is too many for {samples} samples in {len(ys)} experiment(s): it "
+            f"leaves {rows} equations for {unknowns} coefficients per output; {advice}"
+        )
+    check_width("the lagged outputs and inputs", unknowns + p, f"; lower {option}")
+
+    runs = []
+    for y, u in zip(ys.items(), us.items(), strict=True):
+        end = len(y[1])
+        past = [(*series, lags - k, end - k) for k in range(1, lags + 1) for series in (y, u)]
+        present = (*u, lags, end) if direct else ("", y[1][:, :0], lags, end)
+        runs.append(([*past, present], [(*y, lags, end)]))
+    if weights is not None:
+        given = _beside("weights", weights, ys, (0, lags), _as_weights).values()
+        weights = [w[lags - len(y) :] for w, y in zip(given, ys.values(), strict=True)]
+    return _stack(runs, weights, m)
