@@ -143,7 +143,7 @@ def frisch(cov: Any, *, tol: float | Array | None = None) -> Frisch:
     """
     cov = as_array("cov", cov)
     root = root_of(cov)
-    if isinstance(cov, np.ndarray) and not is_traced(root.rank) and np.less(root.rank, len(cov)):
+    if isinstance(cov, np.ndarray) and not is_traced(root.rank) and int(root.rank) < len(cov):
         raise ValueError(ADVICE[Status.SINGULAR])
     return _frisch(root, as_tolerance(tol))
 

@@ -7,10 +7,46 @@ to eps times the columns that it combines, and a batch of small problems vectori
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arithmetic import indices, or_one, pad_to, product, reduce_each, transpose
-from .._core.factor import invert_order, loop, take_columns
+from .._core.arithmetic import indices, norm, or_one, pad_to, product, reduce_each, transpose
+from .._core.batching import where_needed
+from .._core.factor import MIN_LANES, identity, invert_order, loop, take_columns
+from .._core.truncate import principal_axes
 
 _MAX_SWEEPS = 40
+# Columns whose lengths lie within this factor are served as well by an ordinary SVD.
+_SIMILAR_UNITS = 16
+# Below the first size the shortcut gains too little, and above the second LAPACK is faster.
+_SHORTCUT_COLUMNS = 6
+_LAPACK_COLUMNS = 18
+
+
+def singular_pairs(a: Array, basis: Array | None, floor: Array) -> tuple[Array, Array]:
+    """The singular values of a square `a`, unsorted, and `basis V` for its right vectors.
+
+    No basis means the identity. See `orthogonalise` for `floor`.
+    """
+    columns, lanes = a.shape[1:]
+
+    def careful() -> tuple[Array, Array]:
+        turned, moved = orthogonalise(a, identity(a, columns) if basis is None else basis, floor)
+        return norm(turned), moved
+
+    if columns <= _LAPACK_COLUMNS and (columns < _SHORTCUT_COLUMNS or lanes < MIN_LANES):
+        return careful()
+    lengths = norm(a)
+    similar = lengths.max(0) < _SIMILAR_UNITS * lengths.min(0)
+    usable = jnp.where(similar[None, None], a, 0)
+    if columns > _LAPACK_COLUMNS:
+        sizes, vectors = principal_axes(usable)[0]
+    else:
+        # Rotating the rows leaves the vectors in plain sight, which halves the work.
+        turned, _ = orthogonalise(transpose(usable), a[:0], floor[:0])
+        sizes = norm(turned)
+        vectors = turned / or_one(sizes)[None]
+    # Near zero the shortcut's error, of the order of the longest column's, could matter.
+    safe = sizes.min(0) > lengths.max(0) * jnp.finfo(a.dtype).eps ** 0.75
+    quick = (sizes, vectors if basis is None else product(basis, vectors))
+    return where_needed(~safe, careful, quick)
 
 
 def orthogonalise(a: Array, basis: Array, floor: Array) -> tuple[Array, Array]:

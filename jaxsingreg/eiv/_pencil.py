@@ -9,7 +9,7 @@ from .._core.arithmetic import indices, norm, or_one, pad_to, product, transpose
 from .._core.factor import identity, loop, row_at, solve_upper, triangle
 from .._core.rank import CUTOFF_IN_EPS
 from ._data import Reduced
-from ._jacobi import orthogonalise, rounding_of, sort_columns
+from ._jacobi import rounding_of, singular_pairs, sort_columns
 from ._status import Status, first_flag
 
 
@@ -50,36 +50,37 @@ def solve_pencil(data: Reduced, noise: Noise | None, cutoff: Array, responses: i
     columns = data.factor.shape[1]
     a, floor = pad_to(data.factor, columns), cutoff * data.scale
     if noise is None:
-        a, basis = orthogonalise(a, identity(a, columns), floor / CUTOFF_IN_EPS)
-        sizes, exact = norm(a), jnp.zeros_like(floor, bool)
-        collinear = False
+        sizes, basis = singular_pairs(a, None, floor / CUTOFF_IN_EPS)
+        key = sizes
     else:
         a, basis = _remove_exact(product(a, noise.basis), noise, floor)
         exact_sizes = norm(a)
-        a, basis = orthogonalise(jnp.where(noise.exact[None], 0, a), basis, floor / CUTOFF_IN_EPS)
-        # An exact combination that vanishes in the data is a relation at no cost.
-        exact = noise.exact & (exact_sizes > rounding_of(basis, floor))
-        sizes, collinear = jnp.where(exact, exact_sizes, norm(a)), (noise.exact & ~exact).any(0)
+        a = jnp.where(noise.exact[None], 0, a)
+        sizes, basis = singular_pairs(a, basis, floor / CUTOFF_IN_EPS)
+        # An exact combination comes last, or first if it vanishes: a relation at no cost.
+        vanishes = exact_sizes <= rounding_of(basis, floor)
+        key = jnp.where(noise.exact, jnp.where(vanishes, -jnp.inf, jnp.inf), sizes)
+        sizes = jnp.where(key == jnp.inf, exact_sizes, sizes)
 
-    key = jnp.where(exact, jnp.inf, sizes)
     basis, (sizes, key) = sort_columns(key, basis, jnp.stack([sizes, key]))
-    exact = key == jnp.inf
+    exact, free = key == jnp.inf, key == -jnp.inf
     inverse = _invert(basis[-responses:, :responses], or_one(data.scale[-responses:]))
 
-    # How far rounding in the data can turn each relation towards each other column.
     error = rounding_of(basis, floor)
-    own, other = sizes[None, :responses], or_one(sizes[responses:, None])
-    ratio = jnp.where(exact[responses:, None], 0, own / other)
-    gap = jnp.where(sizes[responses:, None] > 0, other * (1 - ratio * ratio), 0)
-    turn = (error[None, :responses] + own / other * error[responses:, None]) / gap
-    tied = ~(turn < 1).all(0).all(0)
+    highest = jnp.where(free, 0, sizes + error)[:responses].max(0)
+    tied = jnp.where(exact, jnp.inf, sizes - error)[responses:].min(0) <= highest
+    # How far rounding in the data can turn each relation towards each other column.
+    other = or_one(sizes[responses:, None])
+    ratio = sizes[None, :responses] / other
+    gap = other * jnp.where(exact[responses:, None], 1, 1 - ratio * ratio)
+    turn = (error[None, :responses] + ratio * error[responses:, None]) / gap
     # There is no solution if such a turn could make the block for y singular.
     moved = product(jnp.abs(basis[-responses:, responses:]), turn)
     solvable = (jnp.abs(transpose(inverse)) * moved).sum(0).sum(0) < 1
     status = first_flag(
         (data.failed, Status.INVALID),
         (exact[responses - 1], Status.NO_SOLUTION),
-        (tied | (collinear & ~solvable), Status.NOT_UNIQUE),
+        (tied | (free[0] & ~solvable), Status.NOT_UNIQUE),
         (~solvable, Status.NO_SOLUTION),
     )
     return Pencil(basis, sizes, exact, inverse, status)
@@ -99,7 +100,8 @@ def _remove_exact(a: Array, noise: Noise, floor: Array) -> tuple[Array, Array]:
         share = jnp.where(later, (column * state[0]).sum(0), 0)[None]
         return state[0] - column * share, state[1] - combination * share
 
-    return loop(a.shape[1], step, (a, noise.basis))
+    steps = jnp.where(noise.exact, place + 1, 0).max()
+    return loop(steps, step, (a, noise.basis))
 
 
 def _invert(block: Array, scale: Array) -> Array:

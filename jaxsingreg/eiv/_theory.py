@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from .._core.arithmetic import finite_or_zero, indices, or_one, product, symmetric
+from .._core.arithmetic import finite_or_zero, indices, product, symmetric
 from .._core.host import host_rule, is_traced
 from .._core.inputs import as_array, blank_where, cast
 from .._core.results import describe
@@ -231,9 +231,7 @@ def _criteria(whitened: Whitened, nobs: Array) -> Criteria:
     root, nobs = whitened.root, cast(nobs, whitened.projector.dtype)
     noise = part_factor(root, whitened.projector)
     signal = part_factor(root, on_support(root) - whitened.projector)
-    # Its variances can be far below those of cov, so the noise is measured on its own scale.
-    scale = or_one(jnp.abs(noise).max(1))
-    span = row_space(noise.T, scale, root.cutoff, whitened.rank)
+    span = row_space(noise.T, root.scale, root.cutoff, whitened.rank)
     per_row = span.rank.astype(nobs.dtype) * math.log(2 * math.pi * math.e) + span.logpdet
     result = Criteria(
         snr=jnp.square(signal).sum() / jnp.square(noise).sum(),
