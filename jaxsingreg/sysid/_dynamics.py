@@ -39,17 +39,9 @@ def forcing(model: Parameters, inputs: Array) -> tuple[Array, Array]:
     )
 
 
-def trajectory(transition: Array, drive: Array, start: Array) -> Array:
-    """The `T + 1` states of `x[k+1] = transition x[k] + drive[k]`; `transition` may vary."""
-    varying = transition if transition.ndim == 3 else None
-
-    def advance(state: Array, now: tuple[Array | None, Array]) -> tuple[Array, Array]:
-        matrix = transition if now[0] is None else now[0]
-        # With a lane axis a short product is fused into the loop.
-        state = apply(matrix[..., None], state[..., None])[..., 0] + now[1]
-        return state, state
-
-    return jnp.concatenate([start[None], lax.scan(advance, start, (varying, drive))[1]])
+def step_product(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector` inside a loop over time, where a lane axis lets a short one fuse."""
+    return apply(matrix[..., None], vector[..., None])[..., 0]
 
 
 def spreads(model: Parameters, start: Array) -> tuple[Array, Array]:
@@ -80,8 +72,8 @@ def simulate(
         draws = jax.random.normal(key, (len(inputs), model.cov_factor.shape[1]), dtype)
         process, sensor = jnp.split(product(draws, model.cov_factor.T), [len(x0)], axis=1)
         drive, direct = drive + process, direct + sensor
-    states = trajectory(model.A, drive, x0)
-    return states, product(states[:-1], model.C.T) + direct
+    last, states = lax.scan(lambda x, push: (step_product(model.A, x) + push, x), x0, drive)
+    return jnp.concatenate([states, last[None]]), product(states, model.C.T) + direct
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -102,8 +94,7 @@ def look_ahead(
             covs = covs.at[1:].set(each(model.A, covs[:-1]) + process[None])
         return states, covs
 
-    start = (states[:-1], None if covs is None else covs[:-1])
-    states, covs = lax.fori_loop(1, min(steps, len(inputs)), later, start)
+    states, covs = lax.fori_loop(1, min(steps, len(inputs)), later, (states, covs))
     outputs = product(states, model.C.T) + direct
     return outputs, None if covs is None else each(model.C, covs) + sensor[None]
 

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from .._core.arithmetic import or_one, pad_to, product
+from .._core.arithmetic import or_one, pad_to
+from .._core.tangents import carried_by
 from ._dynamics import Parameters
 from ._riccati import Steps, System, corrected, differentiable, output_rows, recurse
 
@@ -49,7 +50,7 @@ def gains(
     """Run both filters over the `(T, p)` pattern `observed`, or to a steady state."""
     n, steady = len(model.A), limit is not None
     transition = jnp.concatenate([model.A, model.C, jnp.eye(n, dtype=model.A.dtype)])
-    system = System(transition[None], pad_to(model.cov_factor, len(transition))[None], start)
+    system = System(transition, pad_to(model.cov_factor, len(transition)), start)
     values, used, settled = recurse(system, observed, rtol, limit)
     implied = observed & ~used
 
@@ -59,11 +60,14 @@ def gains(
         return Gains(steps, used, steps.gain, *nothing, settled)
 
     def singular() -> Gains:
-        errors = _error_systems(model, transition, values.gain, or_one(level))
-        second = jax.vmap(lambda each: recurse(each, implied, None, limit))(errors)
+        errors = _error_systems(model, transition, or_one(level))
+        second = jax.vmap(
+            lambda each: recurse(each._replace(feedback=values.gain), implied, None, limit)
+        )(errors)
         steps = differentiable(values, system, second.steps.gain[0], steady)
-        errors = _error_systems(model, transition, steps.gain, or_one(level))
-        found = jax.vmap(lambda *each: differentiable(*each, None, steady))(second.steps, errors)
+        found = jax.vmap(
+            lambda own, each: differentiable(own, each._replace(feedback=steps.gain), None, steady)
+        )(second.steps, errors)
         return Gains(
             steps=steps,
             used=used,
@@ -73,7 +77,9 @@ def gains(
             settled=settled & second.settled[0],
         )
 
-    return lax.cond(_in_any_member(implied.any()), singular, regular)
+    result = lax.cond(_in_any_member(implied.any()), singular, regular)
+    # Only their derivatives depend on the branch, and values that pass through are copied.
+    return result._replace(steps=carried_by(values, result.steps))
 
 
 def log_spread(whiteners: Array) -> Array:
@@ -81,17 +87,17 @@ def log_spread(whiteners: Array) -> Array:
     return -jnp.log(or_one(jnp.abs(jnp.diagonal(whiteners, axis1=1, axis2=2)))).sum()
 
 
-def _error_systems(model: Parameters, transition: Array, gain: Array, level: Array) -> System:
-    """How errors in the outputs pass through the first filter, in the three ways."""
+def _error_systems(model: Parameters, transition: Array, level: Array) -> System:
+    """The three ways to run the second filter, still without the first one's gains."""
     p, n = model.C.shape
-    closed = transition[None] - jax.vmap(product, (0, None))(gain, model.C)
-    direct = output_rows(jnp.eye(len(transition), dtype=gain.dtype), p).T[None] - gain
+    direct = output_rows(jnp.eye(len(transition), dtype=level.dtype), p).T
     # A state of lagged outputs stores them as they were read, errors included.
-    stored = (direct + pad_to(model.memory, len(transition))[None]) * level[None, None]
+    stored = (direct + pad_to(model.memory, len(transition))) * level[None]
     return System(
-        jnp.stack([closed, closed, jnp.zeros_like(closed)]),
-        jnp.stack([stored, direct, direct]),
-        jnp.zeros_like(closed, shape=(3, n, n)),
+        transition=jnp.stack([transition, transition, jnp.zeros_like(transition)]),
+        noise=jnp.stack([stored, direct, direct]),
+        start=jnp.zeros_like(transition, shape=(3, n, n)),
+        level=jnp.ones_like(level, shape=(3, p)).at[0].set(level),
     )
 
 

@@ -9,14 +9,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .._core.arithmetic import apply, finite_or_zero, gram, or_one, product, safe_sqrt
+from .._core.arithmetic import apply, finite_or_zero, or_one, product, safe_sqrt
 from .._core.inputs import blank_where, cast
 from .._core.results import describe
 from .._distributions.normal import FLOORS_ALLOWED, LOG_2PI
-from ._dynamics import Parameters, forcing, spreads, trajectory
+from ._dynamics import Parameters, forcing, spreads, step_product
 from ._gains import gains, log_spread
 
 
@@ -28,8 +28,9 @@ class Filtered(eqx.Module):
     states, state_cov
         The mean and covariance of `x[k]` given the outputs up to `y[k]`.
     predicted_states, predicted_cov
-        The same given the outputs up to `y[k-1]`. There are `T + 1` rows: pass the last
-        as `x0` and `x0_cov` to continue with more data.
+        The same given the outputs up to `y[k-1]`.
+    next_state, next_cov
+        The prediction of `x[T]`. Pass them as `x0` and `x0_cov` to go on with more data.
     innovations, innovation_cov
         `y[k]` less its one-step prediction, NaN where it is missing, and the covariance.
     rank
@@ -45,8 +46,10 @@ class Filtered(eqx.Module):
 
     states: Float[Array, "*batch T n"]
     state_cov: Float[Array, "*batch T n n"]
-    predicted_states: Float[Array, "*batch T+1 n"]
-    predicted_cov: Float[Array, "*batch T+1 n n"]
+    predicted_states: Float[Array, "*batch T n"]
+    predicted_cov: Float[Array, "*batch T n n"]
+    next_state: Float[Array, "*batch n"]
+    next_cov: Float[Array, "*batch n n"]
     innovations: Float[Array, "*batch T p"]
     innovation_cov: Float[Array, "*batch T p p"]
     rank: Int[Array, "*batch T"]
@@ -120,12 +123,20 @@ def run_filter(
 
     drive, direct = forcing(model, inputs)
     response = jnp.where(observed, outputs - direct, 0)
-    closed = model.A[None] - jax.vmap(product, (0, None))(found.gain[:, :n], model.C)
-    predicted = trajectory(closed, drive + each(found.gain[:, :n], response), x0)
-    innovations = jnp.where(observed, response - product(predicted[:-1], model.C.T), 0)
+
+    def advance(state: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+        gain, drive, response = now
+        innovation = response - step_product(model.C, state)
+        moved = step_product(gain, innovation)
+        later = step_product(model.A, state) + drive + moved[:n]
+        return later, (state, state + moved[n + p :])
+
+    # The gain is zero on missing outputs, so their innovations do no harm.
+    last, (predicted, states) = lax.scan(advance, x0, (found.gain, drive, response))
+    innovations = jnp.where(observed, response - product(predicted, model.C.T), 0)
 
     terms = jnp.abs(outputs) + jnp.abs(direct)
-    terms += product(jnp.abs(predicted[:-1]), jnp.abs(model.C).T)
+    terms += product(jnp.abs(predicted), jnp.abs(model.C).T)
     rounding = recursion_cutoff(cutoff) * terms.max(0)
     excess = jnp.where(level > 0, rounding / or_one(level), 0).max()
     slack = jnp.where(level[None] > 0, safe_sqrt(found.slack), 0) * (1 + excess) + rounding[None]
@@ -137,10 +148,12 @@ def run_filter(
     kept = (rank.sum().astype(dtype) * LOG_2PI + squares) / 2 + log_spread(steps.whitener)
     nll, conditional_nll = jnp.where(on_support.all(), kept + found.log_volumes, jnp.inf)
     result = Filtered(
-        states=predicted[:-1] + each(found.gain[:, n + p :], innovations),
+        states=states,
         state_cov=steps.state_cov,
         predicted_states=predicted,
-        predicted_cov=jnp.concatenate([gram(start)[None], steps.next_cov]),
+        predicted_cov=steps.prior_cov,
+        next_state=last,
+        next_cov=steps.last_cov,
         innovations=jnp.where(observed, innovations, jnp.nan),
         innovation_cov=steps.output_cov,
         rank=rank,
@@ -161,7 +174,7 @@ def steady_state(model: Parameters, rtol: Array, max_steps: int) -> Innovations:
         start, observed = jnp.diag(states), jnp.ones((1, p), bool)
         found = gains(model, start, observed, outputs, cast(rtol, states.dtype), max_steps)
         steps, converged = found.steps, found.settled & ~failed
-        result = Innovations(found.gain[0, :n], steps.output_cov[0], steps.next_cov[0], converged)
+        result = Innovations(found.gain[0, :n], steps.output_cov[0], steps.prior_cov[0], converged)
         return blank_where(~converged, result)
 
     function = single

@@ -25,12 +25,7 @@ from .._regression.solve import Estimate, Layout, Options, solve
 from .._regression.status import Status
 from ._records import as_order, lagged_rows
 
-# What each parameter costs, for a number of samples.
-_PENALTIES = {
-    "aic": lambda nobs: 2,
-    "bic": jnp.log,
-    "hqic": lambda nobs: 2 * jnp.log(jnp.log(nobs)),
-}
+_CRITERIA = ("aic", "bic", "hqic")
 
 
 class LagSelection(eqx.Module):
@@ -97,8 +92,8 @@ def select_lags(
     criterion
         `"aic"`, `"bic"` or `"hqic"`.
     """
-    if criterion not in _PENALTIES:
-        raise ValueError(f"criterion is {criterion!r}, but must be one of {', '.join(_PENALTIES)}")
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion is {criterion!r}, but must be one of {', '.join(_CRITERIA)}")
     most = as_order("max_lags", max_lags)
     direct, constant = as_flag("feedthrough", feedthrough), as_flag("intercept", intercept)
     lagged = lagged_rows(outputs, inputs, weights, "max_lags", most, direct, constant)
@@ -107,17 +102,19 @@ def select_lags(
     options = as_options(rank, resolution, lagged.rtol if rtol is None else rtol, p)
     layout = Layout(rows.x.shape[1], constant, cutoff_for(rows.x), cutoff_for(rows.y))
     dtype = working_dtype(rows.x, rows.y)
-    return _select(rows, options, layout, most, p + lagged.inputs, criterion, dtype)
+    return _select(
+        rows, options, layout, most, p + lagged.inputs, _CRITERIA.index(criterion), dtype
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 6))
 def _select(
     rows: Rows,
     options: Options,
     layout: Layout,
     most: int,
     signals: int,
-    criterion: str,
+    criterion: int | Array,
     dtype: np.dtype,
 ) -> LagSelection:
     (x, y, weights), options = cast((rows, options), dtype)
@@ -147,7 +144,9 @@ def _select(
 
     fits = jax.vmap(fit_order)(indices(most + 1, 1))
     parameters = fits.rank * fits.x_rank + fits.rank * (fits.rank + 1) // 2
-    value = 2 * fits.nll + _PENALTIES[criterion](fits.nobs) * parameters.astype(dtype)
+    log = jnp.log(fits.nobs[0])
+    penalty = jnp.stack([jnp.full_like(log, 2), log, 2 * jnp.log(log)])[criterion]
+    value = 2 * fits.nll + penalty * parameters.astype(dtype)
     eligible = _eligible(fits.status)
     lowest = jnp.where(eligible, fits.rank, y.shape[1]).min()
     best = jnp.argmin(jnp.where(eligible & (fits.rank == lowest), value, jnp.inf))

@@ -37,11 +37,28 @@ _DOUBLINGS = 24
 
 
 class System(NamedTuple):
-    """`(T, 2n + p, ·)` matrices, or `(1, 2n + p, ·)` if constant, and `cov x[0] = start'start`."""
+    """The matrices of `z`, and `start`, where `start'start` is the first covariance.
+
+    Attributes
+    ----------
+    feedback, level
+        If given, the system is that of the errors of another filter, whose gains at
+        each step are `feedback` and whose outputs carry white errors of size `level`.
+    """
 
     transition: Array
     noise: Array
     start: Array
+    feedback: Array | None = None
+    level: Array | None = None
+
+
+def _matrices(system: System, gain: Array | None) -> tuple[Array, Array]:
+    """The transition and the noise of the step whose feedback is `gain`."""
+    if gain is None or system.level is None:
+        return system.transition, system.noise
+    seen = output_rows(system.transition, gain.shape[1])
+    return system.transition - product(gain, seen), system.noise - gain * system.level[None]
 
 
 class Steps(NamedTuple):
@@ -55,15 +72,18 @@ class Steps(NamedTuple):
         Triangular `W`, where `W W'` inverts the covariance of the outputs used.
     output_cov
         The covariance of all the innovations.
-    next_cov, state_cov
-        What is left of the covariance of the next state, and of the present one.
+    prior_cov, state_cov
+        The covariance of the state's error before and after the step's outputs.
+    last_cov
+        That of the state after the last step. It has no time axis.
     """
 
     gain: Array
     whitener: Array
     output_cov: Array
-    next_cov: Array
+    prior_cov: Array
     state_cov: Array
+    last_cov: Array | None = None
 
 
 class Recursion(NamedTuple):
@@ -92,34 +112,35 @@ def _in_lanes(system: System, observed: Array, rtol: Array | None, limit: int | 
     stop = length if limit is None else limit
     time = indices(length, 1)
     changes = jnp.zeros_like(time[1:], bool)
-    for a in (system.transition, system.noise, observed):
-        if len(a) > 1:
+    for a in (system.feedback, observed):
+        if a is not None:
             changes |= (a[1:] != a[:-1]).any(range(1, a.ndim))
     next_change = jnp.append(jnp.where(changes, time[1:], stop), jnp.int32(stop))
     next_change = lax.cummin(next_change, reverse=True)
 
     @jax.jit
     def step_at(index: Array, factor: Array) -> tuple[tuple[Steps, Array], Array, Array]:
-        now = (row_at(a, index) for a in (system.transition, system.noise, observed))
-        return _step(*now, factor, rtol)
+        gain = None if system.feedback is None else row_at(system.feedback, index)
+        return _step(*_matrices(system, gain), row_at(observed, index), factor, rtol)
 
     def advance(state: tuple) -> tuple:
-        t, factor, _, stored, visited = state
+        t, factor, _, stored = state
         index = jnp.minimum(t, length - 1)
         found, factor, settled = step_at(index, factor)
-        stored = jax.tree.map(lambda rows, row: set_row(rows, index, row), stored, found)
+
+        def store(row: Array, stored: tuple) -> tuple:
+            return jax.tree.map(lambda rows, new: set_row(rows, row, new), stored, found)
+
         # Once settled, every step is the same until the pattern of outputs changes.
         t = jnp.where(settled.all(), row_at(next_change, index), t + 1)
-        return t, factor, settled, stored, set_row(visited, index, index)
+        return t, factor, settled, lax.fori_loop(index, jnp.minimum(t, length), store, stored)
 
     # This call is never run: it gives the shapes.
     found, _, settled = step_at(jnp.int32(0), system.start)
     empty = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(length, *a.shape)), found)
-    start = (jnp.int32(0), system.start, jnp.zeros_like(settled), empty, jnp.zeros_like(time))
-    _, _, settled, stored, visited = lax.while_loop(lambda s: s[0] < stop, advance, start)
-    source = lax.cummax(visited)
-    steps, used = jax.tree.map(lambda a: a.at[source].get(mode="promise_in_bounds"), stored)
-    return Recursion(steps, used, settled)
+    start = (jnp.int32(0), system.start, jnp.zeros_like(settled), empty)
+    _, factor, settled, (steps, used) = lax.while_loop(lambda s: s[0] < stop, advance, start)
+    return Recursion(steps._replace(last_cov=gram(factor)), used, settled)
 
 
 def _step(
@@ -166,16 +187,19 @@ def _step(
     change = jnp.abs(gram(remainder) - gram(factor / unit[None, :n]))
     rounding = _SETTLED_IN_EPS * jnp.finfo(rows.dtype).eps / 2
     settled = (change <= rounding * (relative[:, None] + relative[None])).all((0, 1))
-    factor = jnp.where(settled[None, None], factor, remainder * unit[None, :n])
     output_unit = unit[n : n + p]
     found = Steps(
         gain=transpose(coef / output_unit[:, None] * unit[None]),
         whitener=jnp.where(used[None], whitener / output_unit[:, None], 0),
         output_cov=gram(outputs * output_unit[None]),
-        next_cov=gram(factor),
+        prior_cov=gram(factor),
         state_cov=gram(upper[p:, 2 * p + n :] * unit[None, n + p :]),
     )
-    return (found, used), factor, settled
+    return (
+        (found, used),
+        jnp.where(settled[None, None], factor, remainder * unit[None, :n]),
+        settled,
+    )
 
 
 def _doubtful(upper: Array, floor: Array) -> Array:
@@ -190,26 +214,21 @@ def differentiable(steps: Steps, system: System, correction: Array | None, stead
     """
 
     def tangent(steps: Steps, d_system: System, system: System, correction: Array | None) -> Steps:
-        varying = len(system.transition) > 1
-        matrices = (*system[:2], *d_system[:2])
-        fixed = tuple(a[0] for a in matrices)
+        def advance(d_cov: Array, now: tuple) -> tuple[Array, Steps]:
+            step, extra, gain, d_gain = now
+            matrices, d_matrices = jax.jvp(_matrices, (system, gain), (d_system, d_gain))
+            return _step_tangent(step, extra, *matrices, *d_matrices, d_cov)
 
-        def advance(covs: tuple[Array, Array], now: tuple) -> tuple[tuple[Array, Array], Steps]:
-            step, extra, own = now
-            d_step = _step_tangent(step, extra, *(own or fixed), *covs)
-            return (step.next_cov, d_step.next_cov), d_step
-
-        series = (steps, correction, matrices if varying else None)
-        if not steady:
+        series = (steps._replace(last_cov=None), correction, system.feedback, d_system.feedback)
+        if steady:
+            now = jax.tree.map(lambda a: a[0], series)
+            forcing, _ = advance(jnp.zeros_like(system.start), now)
+            closed = product(_residual_map(now[0].gain, now[1]), _matrices(system, now[2])[0])
+            d_start = _lyapunov(closed[: len(forcing)], forcing)
+        else:
             d_start = 2 * symmetric(product(system.start.T, d_system.start))
-            return lax.scan(advance, (gram(system.start), d_start), series)[1]
-
-        now = jax.tree.map(lambda a: a[0], series)
-        cov = steps.next_cov[0]
-        forcing = advance((cov, jnp.zeros_like(cov)), now)[0][1]
-        closed = product(_residual_map(now[0].gain, now[1]), fixed[0])[: len(cov)]
-        d_step = advance((cov, _lyapunov(closed, forcing)), now)[1]
-        return jax.tree.map(lambda a: a[None], d_step)
+        d_last, d_steps = lax.scan(advance, d_start, series)
+        return d_steps._replace(last_cov=d_last)
 
     return with_rule(tangent, steps, system, system, correction)
 
@@ -239,24 +258,23 @@ def _step_tangent(
     noise: Array,
     d_transition: Array,
     d_noise: Array,
-    cov: Array,
     d_cov: Array,
-) -> Steps:
+) -> tuple[Array, Steps]:
     # For J = cov z, the residual E z has the covariance E J E', which is stationary in the
     # gain, and the gain moves by E dJ[:, outputs] W W'.
-    n, p, whitener = len(cov), len(step.whitener), step.whitener
-    moved = 2 * product(d_transition, cov) + product(transition, d_cov)
+    n, p, whitener = len(d_cov), len(step.whitener), step.whitener
+    moved = 2 * product(d_transition, step.prior_cov) + product(transition, d_cov)
     d_joint = symmetric(product(moved, transition.T) + 2 * product(d_noise, noise.T))
     d_cross = output_rows(d_joint, p).T
     d_outputs = output_rows(d_cross, p)
     residual = _residual_map(step.gain, correction)
     d_left = symmetric(product(product(residual, d_joint), residual.T))
     stretch = product(product(whitener.T, d_outputs), whitener)
-    return Steps(
+    return d_left[:n, :n], Steps(
         gain=product(product(d_cross - product(step.gain, d_outputs), whitener), whitener.T),
         whitener=-product(whitener, jnp.triu(stretch, 1) + jnp.tril(jnp.triu(stretch)) / 2),
         output_cov=d_outputs,
-        next_cov=d_left[:n, :n],
+        prior_cov=d_cov,
         state_cov=d_left[n + p :, n + p :],
     )
 
