@@ -6,14 +6,9 @@ import os
 import jax
 import numpy as np
 
-from . import estimator
+from . import estimator, studies
 
-TABLES = {
-    "fit": estimator.batched,
-    "neighbours": estimator.neighbours,
-    "gradient": estimator.gradient,
-    "eager": estimator.eager,
-}
+TABLES = estimator.TABLES | studies.TABLES
 
 
 def main() -> None:

@@ -14,8 +14,10 @@ from .workloads import CORE, NEIGHBOURS, SHARED, Workload, check_answers
 
 GEOMETRIC_MEAN_TARGET = 4
 GRADIENT_TARGET = 3
-# On a GPU the target is the same for every workload.
 GPU_TARGET = 2
+# On a GPU, batches grow to fill the card, and two more targets apply.
+GPU_BATCH_FACTOR, GPU_OVER_LSTSQ, GPU_OVER_READING = 16, 20, 5
+SLOW_SECONDS = 0.1
 
 
 def job(x: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
@@ -23,26 +25,50 @@ def job(x: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
     return fit.coef, fit.cov, fit.rank, fit.nll
 
 
+def _rivals(
+    x: np.ndarray, y: np.ndarray, rank: int, factor: int
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """Checked peers, and what to multiply each one's time by.
+
+    A peer that is slow on `1 / factor` of the batch loops over it, so that part is enough.
+    """
+    part = (x if x.ndim == 2 else x[: len(x) // factor]), y[: len(y) // factor]
+    rivals = peers(*part)
+    for who, run in rivals.items():
+        check_answers(who, run(), *part, rank)
+    if factor == 1:
+        return rivals, {}
+    slow = {who: factor for who, run in rivals.items() if seconds(run) > SLOW_SECONDS}
+    return {who: rivals[who] if who in slow else run for who, run in peers(x, y).items()}, slow
+
+
 def _batched_row(
     name: str, load: Workload, dtype: np.dtype, rounds: int
 ) -> tuple[dict[str, str], float]:
-    x, y = load.draw(dtype)
+    on_cpu = jax.default_backend() == "cpu"
+    factor = 1 if on_cpu or load.systems < 100 else GPU_BATCH_FACTOR
+    x, y = load._replace(systems=load.systems * factor).draw(dtype)
     data, axes = jax.device_put((x, y)), (None if load.shared_x else 0, 0)
     ours = compiled(jax.vmap(job, axes), *data)
-    rivals = peers(x, y)
-    for who, run in ({"ours": ours.run} | rivals).items():
-        check_answers(f"{name}, {who}", run(), x, y, load.rank)
+    check_answers(name, ours.run(), x, y, load.rank)
+    rivals, scaled = _rivals(x, y, load.rank, factor)
     np.testing.assert_array_equal(ours.run()[2], load.rank)
     bounds = {
         "normal eq.": compiled(jax.vmap(normal_equations, axes), *data).run,
         "read once": compiled(lambda x, y: x.sum() + y.sum(), *data).run,
     }
     times = race({"ours": ours.run} | rivals | bounds, rounds)
+    times = {who: taken * scaled.get(who, 1) for who, taken in times.items()}
     ratio = min(times[peer] for peer in rivals) / times["ours"]
-    on_cpu = jax.default_backend() == "cpu"
     row = {"workload": name} | {who: milliseconds(t) for who, t in times.items()}
     row["ratio"] = f"{ratio:.2f}"
     row["target"] = verdict(ratio, load.target if on_cpu else GPU_TARGET)
+    if factor > 1 and not load.shared_x:
+        over = times["vmap lstsq"] / times["ours"]
+        row["over lstsq"] = f"{over:.1f} of {verdict(over, GPU_OVER_LSTSQ)}"
+        if load.rows < 500:
+            reads = times["ours"] / times["read once"]
+            row["reads"] = f"{reads:.1f}" + ("" if reads <= GPU_OVER_READING else " MISSED")
     row["compile s"] = f"{ours.compile_seconds:.1f}"
     row["memory/input"] = f"{ours.working_bytes / (x.nbytes + y.nbytes):.2f}"
     return row, ratio
@@ -106,3 +132,6 @@ def eager(dtype: np.dtype, rounds: int) -> None:
         f"one un-jitted call at N = 100, {dtype}, ms",
         [row | {"first call s (under 3)": f"{first:.1f}"}],
     )
+
+
+TABLES = {"fit": batched, "neighbours": neighbours, "gradient": gradient, "eager": eager}

@@ -44,8 +44,9 @@ def peers(x: np.ndarray, y: np.ndarray) -> dict[str, Callable[[], Any]]:
     axes = (None if x.ndim == 2 else 0, 0)
     on_gpu = jax.default_backend() == "gpu"
     found = {"vmap lstsq": compiled(jax.vmap(jax_lstsq, axes), *jax.device_put((x, y))).run}
-    found["NumPy pinv"] = lambda: finish(np, np.linalg.pinv(x) @ y, x, y)
-    found["NumPy loop"] = lambda: numpy_loop(x, y)
+    if not on_gpu:
+        found["NumPy pinv"] = lambda: finish(np, np.linalg.pinv(x) @ y, x, y)
+        found["NumPy loop"] = lambda: numpy_loop(x, y)
     if importlib.util.find_spec("torch"):
         found["PyTorch"] = _torch(x, y, on_gpu)
     if on_gpu and importlib.util.find_spec("cupy"):

@@ -1,8 +1,11 @@
 """Time rival implementations fairly on a noisy machine."""
 
+import mmap
 import statistics
+import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +33,25 @@ def seconds(run: Callable[[], Any], repeats: int = 1) -> float:
     for _ in range(repeats):
         run()
     return (time.perf_counter() - start) / repeats
+
+
+class PeakMemory:
+    """Samples the process's resident memory while a block runs. Zero outside Linux."""
+
+    def __enter__(self) -> "PeakMemory":
+        self.bytes, self._done = 0, threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+        self._thread.start()
+        return self
+
+    def _watch(self) -> None:
+        statm = Path("/proc/self/statm")
+        while statm.exists() and not self._done.wait(0.02):
+            self.bytes = max(self.bytes, int(statm.read_text().split()[1]) * mmap.PAGESIZE)
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
 
 
 def race(

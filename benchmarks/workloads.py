@@ -48,9 +48,9 @@ NEIGHBOURS = {
 
 def check_answers(name: str, answer: Any, x: np.ndarray, y: np.ndarray, rank: int) -> None:
     """Hold a few members of `(coef, cov, rank, nll)` against NumPy in float64."""
-    coef, cov, ranks, nll = map(np.asarray, answer)
+    coef, cov, ranks, nll = answer
     tolerance = np.finfo(y.dtype).eps ** 0.5 * 10
-    for index in np.unique(np.linspace(0, len(y) - 1, MEMBERS_CHECKED, dtype=int)):
+    for index in set(np.linspace(0, len(y) - 1, MEMBERS_CHECKED, dtype=int).tolist()):
         a, b = (x if x.ndim == 2 else x[index]).astype(float), y[index].astype(float)
         solution = np.linalg.lstsq(a, b)[0]
         residuals = b - a @ solution
@@ -62,4 +62,4 @@ def check_answers(name: str, answer: Any, x: np.ndarray, y: np.ndarray, rank: in
             (nll[index] / len(b), logs.sum() / 2),
             (ranks[index], rank),
         ):
-            np.testing.assert_allclose(got, right, tolerance, tolerance, err_msg=name)
+            np.testing.assert_allclose(got.tolist(), right, tolerance, tolerance, err_msg=name)

@@ -1,10 +1,38 @@
 """Regression when the noise covariance may be singular."""
 
+from . import nn
+from ._descent.descend import Descent, descend
+from ._descent.verify import Verification, verify
 from ._distributions.likelihood import logpdet, nll
 from ._distributions.matrix_normal import SingularMatrixNormal
 from ._distributions.normal import SingularNormal
 from ._regression.fit import fit
 from ._regression.result import Fit
+from ._regression.stats import SufficientStats
 from ._regression.status import Status
+from ._studies.monte_carlo import Interrupted, monte_carlo
+from ._studies.simulate import FixedDesign, System, random_system, simulate
+from ._studies.summary import Summary
 
-__all__ = ["Fit", "SingularMatrixNormal", "SingularNormal", "Status", "fit", "logpdet", "nll"]
+__all__ = [
+    "Descent",
+    "Fit",
+    "FixedDesign",
+    "Interrupted",
+    "SingularMatrixNormal",
+    "SingularNormal",
+    "Status",
+    "SufficientStats",
+    "Summary",
+    "System",
+    "Verification",
+    "descend",
+    "fit",
+    "logpdet",
+    "monte_carlo",
+    "nll",
+    "nn",
+    "random_system",
+    "simulate",
+    "verify",
+]

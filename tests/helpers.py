@@ -35,3 +35,8 @@ def textbook(x, y, rank):
 def same_line(actual, expected, tolerance=1e-12):
     expected = np.asarray(expected) / np.linalg.norm(expected)
     close(np.asarray(actual) * np.sign(np.dot(actual, expected)), expected, tolerance)
+
+
+def cpu_mesh(*sizes, **options):
+    """A mesh of four CPU devices, whatever accelerator is present."""
+    return jax.make_mesh(sizes, ("a", "b")[: len(sizes)], devices=jax.devices("cpu"), **options)

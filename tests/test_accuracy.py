@@ -9,7 +9,6 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import jaxsingreg as jsr
-from jaxsingreg._core import factor
 
 from .helpers import close, member, system, textbook
 from .reference import reference_fit
@@ -99,14 +98,26 @@ def test_fit_matches_reference(path, dtype, data):
     assert_matches_reference(run, data, rows, n, p, intercept, dtype)
 
 
-@pytest.mark.parametrize("shape", [(7, 20), (20, 20), (30, 18)])
-def test_device_pivoting_agrees_with_lapack(shape):
-    a = np.random.default_rng(0).standard_normal((*shape, 2))
-    rows, position = jax.jit(factor._pivoted_by_gram_schmidt)(a)
-    expected_rows, expected_position = jax.jit(factor._pivoted_by_lapack)(a)
-    close(rows, expected_rows)
-    steps = min(shape)
-    np.testing.assert_array_equal(position.clip(max=steps), expected_position.clip(max=steps))
+@pytest.fixture(scope="class")
+def device_branches():
+    def take_default(*args, default, **_):
+        return default(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", take_default)
+        yield
+
+
+@pytest.mark.usefixtures("device_branches")
+class TestDevicePath:
+    """What a GPU or TPU would run, on shapes that nothing else has compiled."""
+
+    @given(data=st.data())
+    def test_matches_reference(self, data):
+        def run(x, y):
+            return member(jsr.fit(x, y, intercept=True), ...)
+
+        assert_matches_reference(run, data, 1501, 4, 5, True, "float32")
 
 
 def test_hundreds_of_collinear_columns():

@@ -72,7 +72,9 @@ def check_width(name: str, columns: int, hint: str = "") -> None:
         raise ValueError(f"{name}: {columns} columns exceed the limit of {MAX_COLUMNS}{hint}")
 
 
-def check_finite(name: str, array: Data, ignored: np.ndarray | None = None) -> None:
+def check_finite(
+    name: str, array: Data, ignored: np.ndarray | None = None, first_row: int = 0
+) -> None:
     """Refuse non-finite host data. In JAX arrays they become NaN results instead."""
     if not isinstance(array, np.ndarray):
         return
@@ -82,7 +84,8 @@ def check_finite(name: str, array: Data, ignored: np.ndarray | None = None) -> N
     if not finite.all():
         index = np.unravel_index(np.argmin(finite), finite.shape)
         labels = {1: ["entry"], 2: ["row", "column"]}.get(array.ndim, ["index"] * array.ndim)
-        place = ", ".join(f"{label} {i}" for label, i in zip(labels, index, strict=True))
+        places = [i + first_row * (axis == 0) for axis, i in enumerate(index)]
+        place = ", ".join(f"{label} {i}" for label, i in zip(labels, places, strict=True))
         raise ValueError(f"{name} holds {array[index]}" + (f" at {place}" if place else ""))
 
 
@@ -103,7 +106,8 @@ class Rows(NamedTuple):
     weights: Data | None
 
 
-def as_rows(x: Any, y: Any, weights: Any = None) -> Rows:
+def as_rows(x: Any, y: Any, weights: Any = None, *, first_row: int | None = None) -> Rows:
+    """Check regression data. A chunk of a stream has a `first_row`, and may be empty."""
     x, y = as_columns("x", x), as_columns("y", y)
     hint = "; samples must be rows, and these data look transposed"
     if len(x) != len(y):
@@ -113,17 +117,33 @@ def as_rows(x: Any, y: Any, weights: Any = None) -> Rows:
             f"sample{hint if transposed else ''}"
         )
     check_width("x and y", x.shape[1] + y.shape[1], hint if len(x) < x.shape[1] else "")
-    if len(y) == 0 or y.shape[1] == 0:
+    is_whole, first_row = first_row is None, first_row or 0
+    if (is_whole and len(y) == 0) or y.shape[1] == 0:
         raise ValueError(f"y has shape {y.shape}, but needs at least one row and one column")
-    weights = None if weights is None else _as_weights(weights, len(x))
+    weights = None if weights is None else _as_weights(weights, len(x), first_row)
+    if is_whole and isinstance(weights, np.ndarray) and not weights.any():
+        raise ValueError("weights are all zero, so there are no rows")
     if not is_traced(weights) and not (holds_jax(x) and holds_jax(y)):
         ignored = None if weights is None else np.asarray(weights) == 0
-        check_finite("x", x, ignored)
-        check_finite("y", y, ignored)
+        check_finite("x", x, ignored, first_row)
+        check_finite("y", y, ignored, first_row)
     return Rows(x, y, weights)
 
 
-def _as_weights(value: Any, rows: int) -> Data:
+def padded(rows: Rows, count: int) -> Rows:
+    """The same data in `count` rows: the new ones have weight zero."""
+    if count == len(rows.x):
+        return rows
+    xp = jnp if holds_jax(rows) else np
+    weights = xp.ones(len(rows.x), rows.x.dtype) if rows.weights is None else rows.weights
+    x, y, weights = (
+        xp.pad(a, [(0, count - len(a))] + [(0, 0)] * (a.ndim - 1))
+        for a in (rows.x, rows.y, weights)
+    )
+    return Rows(x, y, weights)
+
+
+def _as_weights(value: Any, rows: int, first_row: int) -> Data:
     weights = as_array("weights", value)
     if weights.shape != (rows,):
         raise ValueError(f"weights has shape {weights.shape}, but must be ({rows},)")
@@ -132,11 +152,26 @@ def _as_weights(value: Any, rows: int) -> Data:
         if bad.any():
             row = np.argmax(bad)
             raise ValueError(
-                f"weights holds {weights[row]} at row {row}; they must be finite and not negative"
+                f"weights holds {weights[row]} at row {first_row + row}; they must be finite "
+                "and not negative"
             )
-        if not weights.any():
-            raise ValueError("weights are all zero, so there are no rows")
     return weights
+
+
+def as_coef(value: Any, rows: Rows) -> Data:
+    coef, shape = as_array("coef", value), (rows.y.shape[1], rows.x.shape[1])
+    if coef.shape != shape:
+        raise ValueError(f"coef has shape {coef.shape}, but x and y need (p, n) = {shape}")
+    check_finite("coef", coef)
+    return coef
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} is {value}, but must be at least {least}")
+    return int(value)
 
 
 def as_flag(name: str, value: Any) -> bool:

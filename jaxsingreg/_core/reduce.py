@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arithmetic import or_one, pad_to, product, reduce_each
+from .arithmetic import norm, or_one, pad_to, product, reduce_each
 from .batching import DEVICE_CHUNK_ELEMENTS, even_split, map_in_pieces, slice_rows
 from .factor import MIN_LANES, in_lanes, inverse_length
 
@@ -51,6 +51,16 @@ class Triangle(NamedTuple):
     rows_used: Array
 
 
+def centred(triangle: Triangle, intercept: bool) -> tuple[Array, Array, Array, Array]:
+    """The triangle of the centred columns, their means, and their sizes about both."""
+    factor, mean = triangle.factor, triangle.shift
+    if intercept:
+        mean += factor[0, 1:] / jnp.where(factor[:1, 0] == 0, 1, factor[:1, 0])
+        factor = pad_to(factor[1:, 1:], max(len(factor) - 1, 1))
+    spread = norm(factor)
+    return factor, mean, spread, norm(jnp.stack([spread, mean])) if intercept else spread
+
+
 def cpu_chunk(rows: int, columns: int) -> int:
     """How many problems of this size to reduce and solve together."""
     if _suits_gram_schmidt(rows, columns):
@@ -78,7 +88,7 @@ def reduce_rows(parts: Sequence[Array], weights: Array | None, intercept: bool) 
     else:
         nobs, count = weights.sum(1), (weights > 0).sum(1, jnp.int32)
         share = (weights / or_one(nobs)[:, None])[..., None]
-    shifts = [_mean(part, share) for part in parts] if intercept else None
+    shifts = [mean_of_rows(part, share) for part in parts] if intercept else None
     factor = _factor(parts, share, shifts)
     if weights is None:
         factor *= rows**-0.5
@@ -90,7 +100,12 @@ def reduce_rows(parts: Sequence[Array], weights: Array | None, intercept: bool) 
     return Triangle(factor, shift, *(jnp.broadcast_to(a, (lanes,)) for a in (nobs, count)))
 
 
-def _mean(part: Array, share: Array | None) -> Array:
+def triangle_of_rows(rows: Array) -> Array:
+    """The R of one `(rows, columns)` matrix."""
+    return _factor([rows[None]], None, None)[..., 0]
+
+
+def mean_of_rows(part: Array, share: Array | None) -> Array:
     if share is None:
         mean = part.mean(1, keepdims=True)
     else:

@@ -48,7 +48,7 @@ def with_rule(rule: Callable[..., T], value: T, carrier: Any, *constants: Any) -
 
     @jax.custom_jvp
     def attach(value: T, carrier: Any, constants: tuple[Any, ...]) -> T:
-        return value
+        return _batched_with(value, (carrier, constants))
 
     @attach.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[T, T]:
@@ -61,6 +61,21 @@ def with_rule(rule: Callable[..., T], value: T, carrier: Any, *constants: Any) -
 def carried_by(value: T, carrier: T) -> T:
     """`value` with the derivatives of `carrier`."""
     return with_rule(lambda _, tangent: tangent, value, carrier)
+
+
+# JAX takes a value's batch axis to be its tangent's, so it must have one if the carrier has.
+@custom_vmap
+def _batched_with(value: Any, _others: Any) -> Any:
+    return value
+
+
+@_batched_with.def_vmap
+def _(size: int, batched: list[Any], value: Any, others: Any) -> tuple[Any, Any]:
+    def with_axis(leaf: jax.Array, has_axis: bool) -> jax.Array:
+        return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+    value = _batched_with(jax.tree.map(with_axis, value, batched[0]), others)
+    return value, jax.tree.map(lambda _: True, value)
 
 
 # Before 0.12, JAX discards the custom rules in a loop that is differentiated twice,

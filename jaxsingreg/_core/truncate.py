@@ -87,7 +87,8 @@ def differentiable_sizes(cov: Array, axes: Axes) -> Array:
         sizes, directions = axes
         change = product(directions.T, product(d_cov, directions))
         gap = sizes[None] ** 2 - sizes[:, None] ** 2
-        turn = jnp.where(gap == 0, 0, change / jnp.where(gap == 0, 1, gap))
+        tied = jnp.abs(gap) <= jnp.finfo(gap.dtype).eps ** 0.5 * sizes[None] * sizes[:, None]
+        turn = jnp.where(tied, 0, change / jnp.where(tied, 1, gap))
         d_sizes = jnp.where(sizes > 0, jnp.diagonal(change) / (2 * or_one(sizes)), 0)
         return Axes(d_sizes, product(directions, turn))
 

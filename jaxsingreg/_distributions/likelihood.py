@@ -13,12 +13,11 @@ from .._core.arithmetic import apply, finite_or_zero, norm, or_one, product
 from .._core.host import host_rule
 from .._core.inputs import (
     Rows,
-    as_array,
+    as_coef,
     as_resolution,
     as_rows,
     as_vector,
     cast,
-    check_finite,
     cutoff_for,
     working_dtype,
 )
@@ -91,18 +90,16 @@ def nll(
     2.8379
     """
     rows = as_rows(x, y, weights)
-    shape = (rows.y.shape[1], rows.x.shape[1])
-    coef = as_array("coef", coef)
-    if coef.shape != shape:
-        raise ValueError(f"coef has shape {coef.shape}, but x and y need (p, n) = {shape}")
-    check_finite("coef", coef)
+    coef = as_coef(coef, rows)
+    shape = coef.shape
     if isinstance(intercept, bool | np.bool_):
         raise TypeError("intercept is a (p,) vector here, such as fit.intercept, not a boolean")
     covariance = _as_covariance(cov, rank)
     if len(covariance.factor) != shape[0]:
         raise ValueError(f"cov is for {len(covariance.factor)} responses, but y has {shape[0]}")
     offsets = [] if intercept is None else [as_vector("intercept", intercept, shape[0])]
-    offsets += [cov.mean] if isinstance(cov, SingularNormal) else []
+    if isinstance(cov, SingularNormal):
+        offsets.append(as_vector("the mean of cov", cov.mean, shape[0]))
     cutoffs = max(cutoff_for(rows.x), cutoff_for(coef)), cutoff_for(rows.y)
     dtype = working_dtype(rows.x, rows.y, coef, covariance.factor)
     resolution = as_resolution(resolution, shape[0])
@@ -112,7 +109,7 @@ def nll(
 def _as_covariance(cov: Any, rank: Any) -> Covariance:
     if not isinstance(cov, SingularNormal):
         return analyse_cov("cov", cov, rank)
-    check_single(cov, cov.mean.ndim - 1)
+    check_single(cov, cov.rank.ndim)
     if rank is None:
         return cov._covariance
     return analyse_factor("cov", cov.factor, rank)._replace(floor=cov._covariance.floor)

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from .._core.arithmetic import finite_or_zero, gram, norm, product
 from .._core.host import host_rule
-from .._core.inputs import Data, as_array, as_vector, cast, check_finite, cutoff_for, working_dtype
+from .._core.inputs import Data, as_array, cast, check_finite, cutoff_for, working_dtype
 from .._core.results import check_single, describe
 from .._core.span import Span, excess_off_support
 from .covariance import Covariance, analyse_cov, analyse_factor
@@ -32,7 +32,7 @@ class SingularNormal(eqx.Module):
     Parameters
     ----------
     mean
-        `(p,)`, or a scalar.
+        `(p,)` or a scalar; or `(..., p)` for many means that share the covariance.
     cov
         `(p, p)`, symmetric and positive semidefinite. Its rank is judged on the
         correlation scale. A covariance hides spreads below `sqrt(eps)` of its own, so
@@ -102,8 +102,8 @@ class SingularNormal(eqx.Module):
 
     @host_rule
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Float[Array, "... p"]:
-        """Draws of shape `(*shape, p)`, differentiable in the parameters."""
-        check_single(self, self.mean.ndim - 1)
+        """Draws of shape `shape + mean.shape`, differentiable in the parameters."""
+        check_single(self, self.rank.ndim)
         return _sample(self, key, as_shape(shape), self._dtype())
 
     def __repr__(self) -> str:
@@ -113,8 +113,10 @@ class SingularNormal(eqx.Module):
         return working_dtype(self.mean, self.factor, *others)
 
     def _points(self, z: Any) -> Data:
-        check_single(self, self.mean.ndim - 1)
-        return as_points(z, self.mean.shape)
+        check_single(self, self.rank.ndim)
+        z = as_points(z, self.mean.shape[-1:])
+        np.broadcast_shapes(z.shape, self.mean.shape)
+        return z
 
 
 def as_points(value: Any, event: tuple[int, ...]) -> Data:
@@ -132,7 +134,11 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 @host_rule
 def _parameters(mean: Any, matrix: Any, is_factor: bool) -> tuple[Any, Covariance]:
     covariance = analyse_factor("factor", matrix) if is_factor else analyse_cov("cov", matrix)
-    vector = as_vector("mean", mean, len(covariance.factor))
+    vector, side = as_array("mean", mean), len(covariance.factor)
+    if vector.shape[-1:] not in ((), (side,)):
+        raise ValueError(f"mean has shape {vector.shape}, but must be a scalar or end in {side}")
+    check_finite("mean", vector)
+    vector = vector if vector.ndim else vector.reshape(1).repeat(side)
     if isinstance(mean, int | float):
         vector = vector.astype(covariance.factor.dtype)
     return vector.copy() if isinstance(vector, np.ndarray) else vector, covariance
@@ -153,6 +159,11 @@ def on_support_or_zero(value: Array, off: Array, failed: Array) -> Array:
     return jnp.where(failed, jnp.nan, jnp.where(off, -jnp.inf, value))
 
 
+def _as_rows(z: Array, mean: Array) -> tuple[Array, Array, tuple[int, ...]]:
+    z, mean = jnp.broadcast_arrays(z, mean)
+    return z.reshape(-1, z.shape[-1]), mean.reshape(-1, z.shape[-1]), z.shape[:-1]
+
+
 @jax.jit
 def _cov(factor: Array) -> Array:
     return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)
@@ -166,7 +177,7 @@ def _entropy(span: Span) -> Array:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _log_prob(normal: SingularNormal, z: Array, cutoff: float, dtype: np.dtype) -> Array:
     normal, z = cast((normal, z), dtype)
-    points, mean = z.reshape(-1, z.shape[-1]), normal.mean[None]
+    points, mean, shape = _as_rows(z, normal.mean)
     deviations = points - mean
     failed = ~jnp.isfinite(deviations).all(1) | jnp.isnan(normal._covariance.span.logpdet)
     deviations, covariance = finite_or_zero((deviations, normal._covariance))
@@ -176,19 +187,20 @@ def _log_prob(normal: SingularNormal, z: Array, cutoff: float, dtype: np.dtype) 
     slack = hidden_spread(covariance, mean_square) + cutoff * (jnp.abs(points) + jnp.abs(mean))
     off = (excess_off_support(span, deviations, slack) > 0).any(1)
     value = -(log_normaliser(span) + squares) / 2
-    return on_support_or_zero(value, off, failed).reshape(z.shape[:-1])
+    return on_support_or_zero(value, off, failed).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _distance(normal: SingularNormal, z: Array, dtype: np.dtype) -> Array:
     normal, z = cast((normal, z), dtype)
-    deviations = z.reshape(-1, z.shape[-1]) - normal.mean[None]
-    outside = product(deviations, normal._covariance.span.relations.T)
-    return norm(outside.T).reshape(z.shape[:-1])
+    points, mean, shape = _as_rows(z, normal.mean)
+    outside = product(points - mean, normal._covariance.span.relations.T)
+    return norm(outside.T).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _sample(normal: SingularNormal, key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     mean, factor = cast((normal.mean, normal.factor), dtype)
-    draws = jax.random.normal(key, (math.prod(shape), factor.shape[1]), dtype)
-    return (mean[None] + product(draws, factor.T)).reshape(shape + mean.shape)
+    mean = jnp.broadcast_to(mean, shape + mean.shape)
+    draws = jax.random.normal(key, (math.prod(mean.shape[:-1]), factor.shape[1]), dtype)
+    return mean + product(draws, factor.T).reshape(mean.shape)

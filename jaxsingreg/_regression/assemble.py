@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arithmetic import apply, or_one, pad_to, product, safe_sqrt, symmetric
+from .._core.arithmetic import apply, gram, or_one, pad_to, product, safe_sqrt, symmetric
 from .._core.inputs import blank_where
 from .._core.rank import direction_sizes
 from .._core.span import differentiable_cholesky, differentiable_span, span_motion
@@ -31,7 +31,9 @@ def assemble(
     solution = with_rule(_solution_tangent, estimate.shortest, moments.cov, scale)
     x_mean, y_mean = jnp.split(mean, [layout.regressors])
     constant = y_mean - apply(solution.coef.T, x_mean) if layout.intercept else y_mean
-    residual_cov = residuals(solution.coef, constant)
+    residual_cov = residuals(
+        gram(estimate.detected.factor.T / y_scale[None]), solution.coef, constant
+    )
 
     variance = carried_by((estimate.spread / scale) ** 2, jnp.diagonal(moments.cov))
     magnitude = carried_by(estimate.scale, scale * safe_sqrt(variance + (mean / scale) ** 2))

@@ -6,26 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from .._core.batching import broadcast_lanes, run_kernel
 from .._core.factor import in_lanes
 from .._core.host import host_rule
-from .._core.inputs import (
-    Rows,
-    as_flag,
-    as_rank,
-    as_resolution,
-    as_rows,
-    as_rtol,
-    cast,
-    cutoff_for,
-    working_dtype,
-)
+from .._core.inputs import Rows, as_rows, cast, padded, working_dtype
+from .._core.merge import combine
+from .._core.mesh import as_mesh, gathered, on_each_device
 from .._core.reduce import cpu_chunk, reduce_rows
 from .assemble import assemble
 from .moments import row_moments
 from .result import Fit
-from .solve import Estimate, Layout, Options, solve
+from .solve import Estimate, Layout, Options, as_options, solve
+from .stats import compress, fit_compressed, pool
 
 
 @host_rule
@@ -38,6 +32,7 @@ def fit(
     rank: int | Array | None = None,
     resolution: Any = None,
     rtol: float | Array | None = None,
+    mesh: Mesh | None = None,
 ) -> Fit:
     """Fit `y = Θx + e`, `e ~ N(0, Σ)`, where `Σ` may be singular and `x` collinear.
 
@@ -61,6 +56,9 @@ def fit(
         explains are not noise.
     rtol
         The relative size below which a direction is rounding. By default 16 eps.
+    mesh
+        The rows are sharded over all axes of this `jax.sharding.Mesh`, which may span
+        hosts. Each device reduces its own, and only triangles travel.
 
     Examples
     --------
@@ -77,16 +75,23 @@ def fit(
     covariances*, TWCCC report 2023-02, Proposition 13.
     """
     rows = as_rows(x, y, weights)
-    layout = Layout(
-        rows.x.shape[1], as_flag("intercept", intercept), cutoff_for(rows.x), cutoff_for(rows.y)
-    )
+    layout, dtype = Layout.of(rows, intercept), working_dtype(rows.x, rows.y)
     options = as_options(rank, resolution, rtol, rows.y.shape[1])
-    return _fit(rows, options, layout, working_dtype(rows.x, rows.y))
+    if as_mesh(mesh) is None:
+        return _fit(rows, options, layout, dtype)
+    return _fit_sharded(rows, options, layout, dtype, mesh)
 
 
-def as_options(rank: Any, resolution: Any, rtol: Any, responses: int) -> Options:
-    checked: Any = (as_rank(rank, responses), as_resolution(resolution, responses), as_rtol(rtol))
-    return Options(*checked)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _fit_sharded(rows: Rows, options: Options, layout: Layout, dtype: np.dtype, mesh: Mesh) -> Fit:
+    def on_device(rows: Rows, options: Options) -> Fit:
+        triangles, carriers = gathered(compress(rows, layout), mesh)
+        triangle = combine(jax.lax.stop_gradient(triangles))
+        return fit_compressed(triangle, pool(carriers, layout.intercept), options, layout)
+
+    rows, options = cast((rows, options), dtype)
+    rows = padded(rows, -(-len(rows.x) // mesh.size) * mesh.size)
+    return on_each_device(on_device, mesh, rows, options)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.arithmetic import finite_or_zero, or_one, product, symmetric
-from .._core.tangents import carried_by
+from .._core.tangents import carried_by, with_rule
 
 
 class Moments(NamedTuple):
@@ -22,10 +22,10 @@ class Moments(NamedTuple):
 
 
 class ResidualCov(Protocol):
-    def __call__(self, coef: Array, constant: Array, /) -> Array:
-        """The carrier of the residuals' covariance over `outer(y_scale, y_scale)`.
+    def __call__(self, value: Array, coef: Array, constant: Array, /) -> Array:
+        """Make `value`, the residual covariance over `outer(y_scale, y_scale)`, a carrier.
 
-        `coef` is `(n, p)`. Both arguments are the least-squares solution, where the
+        `coef`, which is `(n, p)`, and `constant` are the least-squares solution. There the
         covariance is stationary, so their own tangents are ignored.
         """
         ...
@@ -52,24 +52,19 @@ def row_moments(
         mean = carried_by(mean, weighted.sum(0))
     cov = symmetric(product(z.T, weighted)) - jnp.outer(mean, mean)
 
-    def residual_cov(coef: Array, constant: Array) -> Array:
-        return _residual_cov(x, y, share, coef, constant, scale[x.shape[1] :])
+    def residual_cov(value: Array, coef: Array, constant: Array) -> Array:
+        rows = (x, y, share)
+        return with_rule(_residual_tangent, value, rows, rows, coef, constant, scale[len(coef) :])
 
     return Moments(nobs, mean, cov), residual_cov
 
 
-@jax.custom_jvp
-def _residual_cov(
-    x: Array, y: Array, share: Array | None, coef: Array, constant: Array, scale: Array
+def _residual_tangent(
+    _value: Array, d_rows: Any, rows: Any, coef: Array, constant: Array, scale: Array
 ) -> Array:
-    return jnp.zeros_like(scale, shape=(len(scale), len(scale)))
-
-
-@_residual_cov.defjvp
-def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     # The same follows from `Moments.cov`, but this is the gradient of the likelihood: in
     # reverse the residuals are its only temporary, and the products write the results.
-    (x, y, share, coef, constant, scale), (dx, dy, d_share, *_) = primals, tangents
+    (x, y, share), (dx, dy, d_share) = rows, d_rows
     scaled = (y - _fitted(x, coef) - constant[None]) * (1 / scale)[None]
     residuals = finite_or_zero(scaled)
     weighted, factor = (residuals, 2 / len(x)) if share is None else (share * residuals, 2)
@@ -77,7 +72,7 @@ def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array
     half *= (factor / scale)[None]
     if share is not None:
         half += product(residuals.T, d_share * residuals)
-    return _residual_cov(*primals), symmetric(half)
+    return symmetric(half)
 
 
 @jax.custom_jvp

@@ -1,13 +1,15 @@
 """Solve: turn a triangle into the values of an estimate, in lanes, seeing no rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._core.arithmetic import apply, gram, norm, or_one, pad_to, transpose
-from .._core.rank import Pivoted, above_cutoff, as_floor, near_cutoff, reveal
-from .._core.reduce import Triangle
+from .._core.arithmetic import apply, gram, or_one, transpose
+from .._core.inputs import Rows, as_flag, as_rank, as_resolution, as_rtol, cutoff_for
+from .._core.rank import Pivoted, above_cutoff, as_floor, default_cutoff, near_cutoff, reveal
+from .._core.reduce import Triangle, centred
 from .._core.span import Cholesky, Span, cholesky_of, span_of
 from .._core.truncate import Axes, principal_axes, truncated
 from .design import Solution, least_squares
@@ -22,6 +24,11 @@ class Options(NamedTuple):
     rtol: Array | None
 
 
+def as_options(rank: Any, resolution: Any, rtol: Any, responses: int) -> Options:
+    checked: Any = (as_rank(rank, responses), as_resolution(resolution, responses), as_rtol(rtol))
+    return Options(*checked)
+
+
 class Layout(NamedTuple):
     """What is known before tracing: the columns of the triangle and their precision."""
 
@@ -29,6 +36,20 @@ class Layout(NamedTuple):
     intercept: bool
     x_cutoff: float
     y_cutoff: float
+
+    @classmethod
+    def of(cls, rows: Rows, intercept: Any) -> "Layout":
+        flag = as_flag("intercept", intercept)
+        return cls(rows.x.shape[1], flag, cutoff_for(rows.x), cutoff_for(rows.y))
+
+    def at_least(self, x_cutoff: float, y_cutoff: float) -> "Layout":
+        return self._replace(
+            x_cutoff=max(self.x_cutoff, x_cutoff), y_cutoff=max(self.y_cutoff, y_cutoff)
+        )
+
+    def within(self, dtype: np.dtype) -> "Layout":
+        """The layout once the triangle has been rounded to `dtype`."""
+        return self.at_least(default_cutoff(dtype), default_cutoff(dtype))
 
     def cutoffs(self, rtol: Array | None) -> tuple[Array | float, Array | float]:
         if rtol is None:
@@ -91,9 +112,7 @@ def yardstick(floor: Array, spread: Array, freedom: Array, resolution: Array | N
 
 def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
     regressors, count = layout.regressors, triangle.rows_used
-    factor, mean = _centre(triangle, layout.intercept)
-    spread = norm(factor)
-    scale = norm(jnp.stack([spread, mean])) if layout.intercept else spread
+    factor, mean, spread, scale = centred(triangle, layout.intercept)
     failed = ~jnp.isfinite(scale).all(0) | ~jnp.isfinite(triangle.nobs)
     # LAPACK may hang on an infinity, so a failed member goes on as zeros.
     factor, mean, spread, scale = (
@@ -157,16 +176,6 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
     )
 
 
-def _centre(triangle: Triangle, intercept: bool) -> tuple[Array, Array]:
-    """The triangle of the centred columns, and their means."""
-    factor, shift = triangle.factor, triangle.shift
-    if not intercept:
-        return factor, shift
-    ones = jnp.where(factor[:1, 0] == 0, 1, factor[:1, 0])
-    centred = pad_to(factor[1:, 1:], max(len(factor) - 1, 1))
-    return centred, shift + factor[0, 1:] / ones
-
-
 def _truncate(detected: Pivoted, weight: Array, options: Options) -> tuple[Pivoted, Axes]:
     axes, rotation = principal_axes(detected.rows * weight[None])
     rank = detected.rank
@@ -175,3 +184,7 @@ def _truncate(detected: Pivoted, weight: Array, options: Options) -> tuple[Pivot
     if options.rank is not None:
         rank = jnp.clip(options.rank, 0, rank)
     return truncated(detected, rotation, rank), axes
+
+
+def _centre(triangle: Triangle, intercept: bool) -> tuple[Array, Array]:
+    return centred(triangle, intercept)[:2]

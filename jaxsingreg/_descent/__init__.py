@@ -1,0 +1,1 @@
+"""Minimise the likelihood by descent, as a check on the closed form."""
