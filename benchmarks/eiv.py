@@ -20,7 +20,7 @@ TLS_SHAPES = {
     "tiny": (65536, 16, 3, 2),
     "one response": (8192, 100, 4, 1),
     "small": (8192, 100, 5, 5),
-    "medium": (256, 300, 16, 8),
+    "medium": (256, 500, 16, 8),
 }
 FRISCH_PROBLEMS = 1000
 FRISCH_SIZES = (5, 10, 20)

@@ -81,6 +81,12 @@ def test_dimension_of_the_solution_set(spectrum, corank, dimension):
         close(np.trace(weight @ result.noise), sum(spectrum[:corank]))
 
 
+def test_a_tie_of_many_eigenvalues():
+    for seed in range(10):
+        loadings = np.random.default_rng(seed).standard_normal((52, 2))
+        assert eiv.principal(loadings @ loadings.T + np.eye(52), 3).tie_dimension == 3 * (50 - 3)
+
+
 def test_d_norm_example():
     result = eiv.weighted(PAIR, [1, 4], 1)
     same_line(result.relations[0], [1, -0.6055512755], 1e-10)

@@ -23,10 +23,9 @@ from .._core.inputs import (
     cutoff_for,
     working_dtype,
 )
-from .._core.reduce import cpu_chunk, reduce_rows
+from .._core.reduce import centred, cpu_chunk, reduce_rows
 from .._core.tangents import carried_by
 from .._regression.moments import row_moments
-from .._regression.solve import _centre
 
 
 class Reduced(NamedTuple):
@@ -43,8 +42,7 @@ class Reduced(NamedTuple):
 
 def reduce_data(parts: Sequence[Array], centre: bool) -> Reduced:
     """Reduce a chunk of `(batch, rows, columns)` parts to lanes."""
-    factor, mean = _centre(reduce_rows(parts, None, centre), centre)
-    scale = norm(jnp.concatenate([factor, mean[None]]) if centre else factor)
+    factor, mean, _, scale = centred(reduce_rows(parts, None, centre), centre)
     failed = ~jnp.isfinite(scale).all(0)
     factor, mean, scale = (
         jnp.where(jnp.broadcast_to(failed, a.shape), 0, a) for a in (factor, mean, scale)

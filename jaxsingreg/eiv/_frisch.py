@@ -12,20 +12,12 @@ from .._core.arithmetic import apply, keep_leading, norm, product
 from .._core.batching import broadcast_lanes, run_kernel
 from .._core.factor import in_lanes
 from .._core.host import host_rule, is_traced
-from .._core.inputs import Data, as_array, as_vector, blank_where, cast, working_dtype
+from .._core.inputs import as_array, as_vector, blank_where, cast, working_dtype
 from .._core.results import check_single, describe
 from .._core.tangents import with_rule
 from ._corank import Bounds, bound_corank
-from ._inputs import as_count, as_tolerance
-from ._root import (
-    Root,
-    cpu_chunk,
-    default_tolerance,
-    outer_gram,
-    root_of,
-    row_space,
-    whitened_rounding,
-)
+from ._inputs import as_count
+from ._root import Root, cpu_chunk, outer_gram, root_of, row_space, tolerance, whitened_rounding
 from ._status import ADVICE, Flagged, Status, first_flag
 
 
@@ -145,14 +137,13 @@ def frisch(cov: Any, *, tol: float | Array | None = None) -> Frisch:
     root = root_of(cov)
     if isinstance(cov, np.ndarray) and not is_traced(root.rank) and int(root.rank) < len(cov):
         raise ValueError(ADVICE[Status.SINGULAR])
-    return _frisch(root, as_tolerance(tol))
+    return _frisch(root, tolerance(root, tol))
 
 
 @jax.jit
-def _frisch(root: Root, tol: Data | None) -> Frisch:
+def _frisch(root: Root, tol: Array) -> Frisch:
     size, dtype = len(root.scale), root.scale.dtype
-    given = None if tol is None else jnp.asarray(tol, dtype)
-    bad_tol = given is not None and ~((given > 0) & (given < 1))
+    bad_tol = ~((tol > 0) & (tol < 1))
     status = first_flag(
         (root.failed | bad_tol, Status.INVALID), (root.rank < size, Status.SINGULAR)
     )
@@ -161,14 +152,13 @@ def _frisch(root: Root, tol: Data | None) -> Frisch:
 
     units = norm(inverse.T)
     scaled_cov, scaled_inverse = outer_gram(factor * units[:, None]), inverse / units[:, None]
-    rounding, default = whitened_rounding(root), default_tolerance(root)
-    used = jax.lax.stop_gradient(default if given is None else jnp.where(failed, default, given))
+    rounding, tol = whitened_rounding(root), jnp.where(failed, 0.5, tol)
 
     def kernel(*args: Array) -> Bounds:
         return bound_corank(*broadcast_lanes(jax.tree.map(in_lanes, args)))
 
     bounds = run_kernel(
-        kernel, scaled_cov, scaled_inverse, used, rounding, cpu_chunk=cpu_chunk(size)
+        kernel, scaled_cov, scaled_inverse, tol, rounding, cpu_chunk=cpu_chunk(size)
     )
     best, cov = bounds.best, outer_gram(factor)
     rows = keep_leading(product(inverse, best.vectors).T[::-1], best.corank)
@@ -189,7 +179,7 @@ def _frisch(root: Root, tol: Data | None) -> Frisch:
         dual_value=dual_value,
         guttman=jnp.where(failed, size, bounds.guttman),
         simplex=blank_where(signs[0] == 0, signs.astype(dtype)[:, None] * outer_gram(inverse)),
-        tol=used,
+        tol=tol,
     )
     return blank_where(failed, result)
 

@@ -71,12 +71,3 @@ def as_size(name: str, value: Any) -> Data:
     if isinstance(array, np.ndarray) and not array >= 0:
         raise ValueError(f"{name} is {array}, but must be zero or more")
     return array
-
-
-def as_tolerance(tol: Any) -> Data | None:
-    if tol is None:
-        return None
-    array = as_size("tol", tol)
-    if isinstance(array, np.ndarray) and not 0 < array < 1:
-        raise ValueError(f"tol is {tol}, but must lie strictly between 0 and 1")
-    return array

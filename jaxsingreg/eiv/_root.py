@@ -16,6 +16,7 @@ from .._core.rank import as_floor, reveal
 from .._core.span import Span, differentiable_span, span_of
 from .._core.truncate import Axes
 from .._distributions.covariance import Covariance, analyse_cov
+from ._inputs import as_size
 from ._jacobi import orthogonalise, sort_columns
 
 _CPU_CHUNK_ELEMENTS = 2**12
@@ -102,10 +103,11 @@ def axes_of(columns: Array, floor: Array) -> Axes:
     return run_kernel(kernel, columns, floor, cpu_chunk=cpu_chunk(len(columns)))
 
 
-def relative_rounding(root: Root, directions: Array) -> Array:
-    """The relative error that rounding `Σ` leaves in the variance along whitened directions."""
-    relations = root.scale[:, None] * product(root.inverse, directions)
-    return root.cutoff * jnp.square(relations).sum(0)
+def variance_rounding(root: Root, combinations: Array) -> Array:
+    """The error that rounding `Σ` leaves in `a'Σa`, for each column `a`."""
+    # Independent errors in the entries make a matrix whose norm grows as sqrt(n).
+    size = root.cutoff * len(root.scale) ** 0.5
+    return size * jnp.square(root.scale[:, None] * combinations).sum(0)
 
 
 def whitened_rounding(root: Root) -> Array:
@@ -113,9 +115,20 @@ def whitened_rounding(root: Root) -> Array:
     return root.cutoff * jnp.square(root.scale[:, None] * root.inverse).sum()
 
 
-def default_tolerance(root: Root) -> Array:
+def tolerance(root: Root, tol: Any) -> Array:
     """How near to 1 an eigenvalue of `noise @ Σ⁺` must be to count as a relation."""
-    return jnp.clip(whitened_rounding(root), jnp.sqrt(root.cutoff), _LOOSEST_TOLERANCE)
+    if tol is None:
+        return _default_tolerance(root)
+    array = as_size("tol", tol)
+    if isinstance(array, np.ndarray) and not 0 < array < 1:
+        raise ValueError(f"tol is {tol}, but must lie strictly between 0 and 1")
+    return cast(array, root.scale.dtype)
+
+
+@jax.jit
+def _default_tolerance(root: Root) -> Array:
+    rounding = lax.stop_gradient(whitened_rounding(root))
+    return jnp.clip(rounding, jnp.sqrt(root.cutoff), _LOOSEST_TOLERANCE)
 
 
 def on_support(root: Root) -> Array:

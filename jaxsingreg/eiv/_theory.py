@@ -16,16 +16,16 @@ from .._core.inputs import as_array, blank_where, cast
 from .._core.results import describe
 from .._core.truncate import differentiable_sizes
 from ._decomposition import Decomposition, Whitened, part_factor, whitened_of
-from ._inputs import as_corank, as_count, as_matrix, as_size, as_square, as_tolerance
+from ._inputs import as_corank, as_count, as_matrix, as_size, as_square
 from ._root import (
     Root,
     axes_of,
-    default_tolerance,
     on_support,
     outer_gram,
-    relative_rounding,
     root_of,
     row_space,
+    tolerance,
+    variance_rounding,
 )
 
 
@@ -161,7 +161,7 @@ def _spectrum(root: Root) -> tuple[Array, Array]:
     """The ascending eigenvalues of `F F'`, and the rounding in each."""
     axes = axes_of(root.factor.T, root.cutoff * root.scale)
     eigenvalues = differentiable_sizes(outer_gram(root.factor.T), axes) ** 2
-    error = eigenvalues * relative_rounding(root, axes.directions)
+    error = eigenvalues * variance_rounding(root, product(root.inverse, axes.directions))
     return blank_where(root.failed, (eigenvalues[::-1], error[::-1]))
 
 
@@ -184,14 +184,13 @@ def check_decomposition(cov: Any, noise: Any, *, tol: float | Array | None = Non
     noise = as_array("noise", noise)
     root = root_of(cov, noise)
     noise = as_matrix(as_square("noise", noise, len(root.scale), "like cov"))
-    return _diagnose(root, noise, as_tolerance(tol))
+    return _diagnose(root, noise, tolerance(root, tol))
 
 
 @jax.jit
-def _diagnose(root: Root, noise: Array, tol: Array | None) -> Diagnosis:
-    noise, tol = cast((noise, tol), root.scale.dtype)
+def _diagnose(root: Root, noise: Array, tol: Array) -> Diagnosis:
+    noise = cast(noise, root.scale.dtype)
     failed, noise = root.failed | ~jnp.isfinite(noise).all(), finite_or_zero(noise)
-    tol = default_tolerance(root) if tol is None else tol
     whitened = symmetric(product(root.inverse.T, product(noise, root.inverse)))
     eigenvalues = jnp.linalg.eigvalsh(finite_or_zero(whitened))
     # Whitening loses a skew part and whatever lies off the support of cov.

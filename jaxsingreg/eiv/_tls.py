@@ -26,6 +26,9 @@ from ._inputs import as_square
 from ._pencil import Noise, Pencil, solve_pencil
 from ._status import Flagged, Status
 
+# A chunk is rotated until its slowest member converges, and should stay in the first cache.
+_CPU_LANES = 48
+
 
 class TLSFit(Flagged):
     """The total least squares estimate of `y = coef @ x + intercept`.
@@ -109,7 +112,7 @@ def _tls(
         coef = -product(pencil.basis[:regressors, :responses], pencil.inverse)
         return coef, data.mean, data.scale, pencil
 
-    chunk = cpu_chunk(len(x), intercept + len(cutoffs))
+    chunk = min(cpu_chunk(len(x), intercept + len(cutoffs)), _CPU_LANES)
     coef, mean, scale, pencil = run_kernel(kernel, x, y, noise, cpu_chunk=chunk)
     status = jnp.where(invalid, jnp.int32(Status.INVALID), pencil.status)
     failed = status != 0

@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core.arithmetic import finite_or_zero, indices, norm, or_one, product, symmetric
+from .._core.arithmetic import finite_or_zero, indices, or_one, product, symmetric
 from .._core.host import host_rule, is_traced
 from .._core.inputs import as_array, cast
 from .._core.tangents import carried_by
 from .._core.truncate import leading_projector
 from ._decomposition import Decomposition, Whitened, decompose
 from ._inputs import as_corank, as_mask, as_matrix, as_square
-from ._root import Root, axes_of, relative_rounding, root_of
+from ._root import Root, axes_of, root_of, variance_rounding
 from ._status import Status, first_flag
 
 
@@ -75,8 +75,7 @@ def principal(cov: Any, corank: int | ArrayLike, *, which: Any = None) -> Decomp
             raise ValueError(f"which is {which}, but needs corank = {corank} indices")
         bad = bad | mismatch
     eye = np.eye(size, dtype=root.scale.dtype)
-    unit = Root(*(eye, eye, eye.diagonal(), np.int32(size), root.cutoff, np.False_))  # type: ignore
-    return decompose(_cut(root, eye, unit, chosen, bad))
+    return decompose(_cut(root, eye, root_of(eye), chosen, bad))
 
 
 def _lowest(corank: Any, size: int) -> tuple[Any, Any]:
@@ -95,8 +94,8 @@ def _cut(root: Root, weight: Array, weight_root: Root, chosen: Array, bad: Array
 
     used = indices(size, 1) < root.rank
     noisy, exact = chosen[::-1] & used, ~chosen[::-1] & used
-    from_weight = weight_root.cutoff * norm(weight_root.scale[:, None] * loadings) ** 2
-    error = eigenvalues * relative_rounding(root, directions) + from_weight
+    error = eigenvalues * variance_rounding(root, product(root.inverse, directions))
+    error += variance_rounding(weight_root, loadings)
     tied = jnp.abs(eigenvalues[:, None] - eigenvalues[None]) <= error[:, None] + error[None]
     # Each tied pair across the cut is one way to turn the solution at no cost.
     tie_dimension = (tied & noisy[:, None] & exact[None]).sum(dtype=jnp.int32)
