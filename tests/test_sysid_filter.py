@@ -279,7 +279,9 @@ def test_innovations_form_has_the_same_output_spectrum(kind):
     equivalent = StateSpace.from_innovations(a, b, c, d, gain, cov)
     for z in np.exp([0j, 1j, 3j]):
         response = np.hstack([c @ np.linalg.inv(z * np.eye(N) - a), np.eye(P)])
-        spectra = [response @ each @ response.conj().T for each in (equivalent.cov, f @ f.T)]
+        spectra = [
+            response @ each @ response.conj().T for each in (np.asarray(equivalent.cov), f @ f.T)
+        ]
         close(*spectra, 1e-10)
 
 
@@ -366,6 +368,7 @@ Y, U = np.zeros((T, P)), np.zeros((T, M))
         (lambda m: m.predict(Y, U, steps=0), "at least 1"),
         (lambda m: m.simulate(U), "random key first"),
         (lambda m: m.simulate(None, U, steps=3), "give only one"),
+        (lambda m: StateSpace.from_factor(1, None, 1, 0, [1, 1]).to_control(1), "without inputs"),
         (lambda m: m.to_control(0), "positive sampling time"),
         (lambda m: StateSpace(m.A, m.B, m.C, m.D, m.Q), r"w and v together.*\(5, 5\)"),
         (lambda m: StateSpace(m.A, m.B, m.C, m.D, -np.eye(5)), "not positive semidefinite"),

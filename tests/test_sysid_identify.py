@@ -186,6 +186,20 @@ def test_one_sine_is_reported_with_its_direction(frequency):
         found.check()
 
 
+@pytest.mark.parametrize(
+    "sine",
+    [
+        np.sin(1.3 * np.arange(T)).round(4),
+        np.sin(1.3 * np.arange(T, dtype=np.float32)).astype(float),
+    ],
+    ids=["logged", "computed in float32"],
+)
+def test_rounding_does_not_pass_for_excitation(sine):
+    found = fit_arx(*record(u=sine), **ARX)
+    assert not found.ok
+    same_line(found.unidentified[0], [0, 0, -2 * np.cos(1.3), 0, 0, 1, 1], 1e-4)
+
+
 @pytest.mark.parametrize("dither", [0, 0.01])
 def test_feedback_needs_dither(dither):
     rng = np.random.default_rng(0)

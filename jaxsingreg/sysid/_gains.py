@@ -10,6 +10,7 @@ Its innovations have full rank. Run three ways, it gives:
 2. with unit errors and no dynamics, the same volume for each step alone.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +29,8 @@ class Gains(NamedTuple):
 
     Attributes
     ----------
-    gain
-        The stable gain. On the support it acts as `steps.gain` does.
+    outcome
+        What the caller made of the stable gain, which on the support acts as `steps.gain`.
     slack
         `(T, p)`: the variance that errors of size `level` leave in the exact relations.
     log_volumes
@@ -38,16 +39,25 @@ class Gains(NamedTuple):
 
     steps: Steps
     used: Array
-    gain: Array
+    outcome: Any
     slack: Array
     log_volumes: Array
     settled: Array
 
 
 def gains(
-    model: Parameters, start: Array, observed: Array, level: Array, rtol: Array, limit: int | None
+    model: Parameters,
+    start: Array,
+    observed: Array,
+    level: Array,
+    rtol: Array,
+    limit: int | None,
+    use: Callable[[Array], Any],
 ) -> Gains:
-    """Run both filters over the `(T, p)` pattern `observed`, or to a steady state."""
+    """Run both filters over the `(T, p)` pattern `observed`, or to a steady state.
+
+    `use` is handed the stable gains, which are too large to copy out.
+    """
     n, steady = len(model.A), limit is not None
     transition = jnp.concatenate([model.A, model.C, jnp.eye(n, dtype=model.A.dtype)])
     system = System(transition, pad_to(model.cov_factor, len(transition)), start)
@@ -57,7 +67,7 @@ def gains(
     def regular() -> Gains:
         steps = differentiable(values, system, None, steady)
         nothing = jnp.zeros_like(level, shape=used.shape), jnp.zeros_like(level, shape=2)
-        return Gains(steps, used, steps.gain, *nothing, settled)
+        return Gains(steps, used, use(steps.gain), *nothing, settled)
 
     def singular() -> Gains:
         errors = _error_systems(model, transition, or_one(level))
@@ -71,7 +81,7 @@ def gains(
         return Gains(
             steps=steps,
             used=used,
-            gain=jax.vmap(corrected)(steps.gain, found.gain[0]),
+            outcome=use(jax.vmap(corrected)(steps.gain, found.gain[0])),
             slack=lax.stop_gradient(jnp.diagonal(found.output_cov[0], axis1=1, axis2=2)),
             log_volumes=jax.vmap(log_spread)(found.whitener[1:]),
             settled=settled & second.settled[0],

@@ -10,19 +10,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .._core.arithmetic import apply, finite_or_zero, norm, or_one, pad_to, product, safe_sqrt
+from .._core.arithmetic import apply, pad_to, product
 from .._core.host import host_rule
 from .._core.inputs import as_flag, cast
 from .._core.results import describe
 from .._regression.fit import fit
 from .._regression.result import Fit
 from ._dynamics import Parameters
+from ._excitation import Design, at_rest, raise_if_poor, summarise
 from ._model import StateSpace
 from ._records import Regression, as_order, lagged_rows, measured_rows
-
-_DIRECTIONS_SHOWN = 5
-# A term whose share of a relation is smaller than this is left out of the message.
-_NEGLIGIBLE = 1e-6
 
 
 class Identification(eqx.Module):
@@ -41,15 +38,18 @@ class Identification(eqx.Module):
     model: StateSpace
     fit: Fit
     regressors: tuple[str, ...] = eqx.field(static=True)
-    _sizes: Array
+    _design: Design
 
     @property
+    @host_rule
     def unidentified(self) -> Float[Array, "*batch r r"]:
         """Orthonormal combinations of the `regressors` that never varied, then zero rows.
 
         Adding one to a row of `fit.coef` gives a model that fits these data as well.
+        Inputs count as known to about four digits, so this can hold more directions than
+        `fit.coef_null_space`. It is a constant of differentiation.
         """
-        return self.fit.coef_null_space
+        return at_rest(self._design, self.fit.coef_null_space)
 
     @property
     def excited(self) -> Bool[Array, "*batch"]:
@@ -64,29 +64,11 @@ class Identification(eqx.Module):
     def check(self) -> "Identification":
         """Raise `ValueError` with cause and remedy unless `ok`. Call it outside `jax.jit`."""
         self.fit.check()
-        poor = ~np.asarray(self.excited)
-        if poor.any():
-            first = tuple(np.argwhere(poor)[0].tolist())
-            where = f" in {poor.sum()} of {poor.size} batch members, first {first}" if first else ""
-            rows, sizes = (np.asarray(a)[first] for a in (self.unidentified, self._sizes))
-            lines = [_spell(row, sizes, self.regressors) for row in rows if row.any()]
-            listing = "".join(f"\n  {line}" for line in lines[:_DIRECTIONS_SHOWN])
-            raise ValueError(
-                f"poor excitation{where}: the data cannot identify {len(lines)} direction(s), "
-                f"because these combinations never vary (all are in `unidentified`):{listing}\n"
-                "Use inputs with more frequencies, add dither under feedback, or drop lags "
-                "or signals that follow from the others."
-            )
+        raise_if_poor(self.unidentified, self._design.spread, self.regressors)
         return self
 
     def __repr__(self) -> str:
         return describe(self, "ok", "excited", "model", "fit")
-
-
-def _spell(row: np.ndarray, sizes: np.ndarray, names: tuple[str, ...]) -> str:
-    share = np.abs(row) * np.where(sizes > 0, sizes, sizes.max() or 1)
-    terms = zip(row, names, share > _NEGLIGIBLE * share.max(), strict=True)
-    return " ".join(f"{weight:+.4g} {name}" for weight, name, shown in terms if shown)
 
 
 @host_rule
@@ -154,14 +136,16 @@ def _identify(
         options["rtol"] = rows.rtol
     result = fit(rows.x, rows.y, weights=rows.weights, **options)
     centred = bool(options.get("intercept", False))
-    model, sizes = _to_model(result, rows.x, rows.weights, n, rows.inputs, lagged, centred)
-    return Identification(StateSpace._assemble(model), result, names, sizes)
+    loose = np.array([name.startswith("u") for name in names]) * rows.input_rtol
+    data = (rows.x, rows.weights, options["rtol"], loose)
+    model, design = _to_model(result, data, n, rows.inputs, lagged, centred)
+    return Identification(StateSpace._assemble(model), result, names, design)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _to_model(
-    result: Fit, x: Array, weights: Array | None, n: int, m: int, lagged: bool, centred: bool
-) -> tuple[Parameters, Array]:
+    result: Fit, data: tuple, n: int, m: int, lagged: bool, centred: bool
+) -> tuple[Parameters, Design]:
     coef, constant, factor = result.coef, result.intercept, result.cov_factor
     dtype, p = coef.dtype, len(coef) - (0 if lagged else n)
     coef, memory = pad_to(coef, len(coef), n + m), np.zeros((n, p), dtype)
@@ -172,15 +156,9 @@ def _to_model(
         copies = jnp.asarray(np.concatenate([memory, np.eye(p, dtype=dtype)]))
         coef, constant = product(copies, coef) + shift, apply(copies, constant)
         factor = product(copies, factor)
-    mean, spread = _typical(*cast((x, weights), dtype), centred)
+    x, weights, rtol, loose = cast(data, dtype)
+    mean, design = summarise(x, weights, centred, jnp.asarray(rtol, dtype), loose)
     blocks = coef[:n, :n], coef[:n, n:], coef[n:, :n], coef[n:, n:]
     offsets = constant[:n], constant[n:]
-    return Parameters(*blocks, factor, *offsets, mean[:n], spread[:n], jnp.asarray(memory)), spread
-
-
-def _typical(x: Array, weights: Array | None, centred: bool) -> tuple[Array, Array]:
-    """The operating point of the regressors, zero unless `centred`, and their spread about it."""
-    weights = jnp.ones_like(x, shape=len(x)) if weights is None else finite_or_zero(weights)
-    x, share = finite_or_zero(x), (weights / or_one(weights.sum()))[:, None]
-    mean = (share * x).sum(0) if centred else jnp.zeros_like(x[0])
-    return mean, norm(safe_sqrt(share) * (x - mean[None]))
+    start = mean[:n], design.spread[:n]
+    return Parameters(*blocks, factor, *offsets, *start, jnp.asarray(memory)), design

@@ -116,23 +116,24 @@ def run_filter(
     outputs = finite_or_zero(cast(outputs, dtype))
     p, n = model.C.shape
 
-    # A covariance hides spreads below sqrt(eps) of its own, so the support is that thick.
-    level = math.sqrt(cutoff) * spreads(model, start)[1] + resolution
-    found = gains(model, start, observed, level, rtol, None)
-    steps, each = found.steps, jax.vmap(apply)
-
     drive, direct = forcing(model, inputs)
     response = jnp.where(observed, outputs - direct, 0)
 
     def advance(state: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         gain, drive, response = now
-        innovation = response - step_product(model.C, state)
-        moved = step_product(gain, innovation)
+        # The gain is zero on missing outputs, so their innovations do no harm.
+        moved = step_product(gain, response - step_product(model.C, state))
         later = step_product(model.A, state) + drive + moved[:n]
         return later, (state, state + moved[n + p :])
 
-    # The gain is zero on missing outputs, so their innovations do no harm.
-    last, (predicted, states) = lax.scan(advance, x0, (found.gain, drive, response))
+    def track(gain: Array) -> tuple[Array, tuple[Array, ...]]:
+        return lax.scan(advance, x0, (gain, drive, response))
+
+    # A covariance hides spreads below sqrt(eps) of its own, so the support is that thick.
+    level = math.sqrt(cutoff) * spreads(model, start)[1] + resolution
+    found = gains(model, start, observed, level, rtol, None, track)
+    steps, each = found.steps, jax.vmap(apply)
+    last, (predicted, states) = found.outcome
     innovations = jnp.where(observed, response - product(predicted, model.C.T), 0)
 
     terms = jnp.abs(outputs) + jnp.abs(direct)
@@ -172,9 +173,11 @@ def steady_state(model: Parameters, rtol: Array, max_steps: int) -> Innovations:
         states, outputs = spreads(model, jnp.zeros_like(model.A))
         # From an uncertain start the recursion finds the stable filter, not just any.
         start, observed = jnp.diag(states), jnp.ones((1, p), bool)
-        found = gains(model, start, observed, outputs, cast(rtol, states.dtype), max_steps)
-        steps, converged = found.steps, found.settled & ~failed
-        result = Innovations(found.gain[0, :n], steps.output_cov[0], steps.prior_cov[0], converged)
+        cutoff = cast(rtol, states.dtype)
+        found = gains(model, start, observed, outputs, cutoff, max_steps, lambda g: g[0, :n])
+        # A covariance that has overflowed stops changing too.
+        steps, converged = found.steps, found.settled & ~failed & ~_any_nonfinite(found.steps)
+        result = Innovations(found.outcome, steps.output_cov[0], steps.prior_cov[0], converged)
         return blank_where(~converged, result)
 
     function = single

@@ -299,7 +299,12 @@ class StateSpace(eqx.Module):
             ) from error
         if not isinstance(dt, numbers.Real) or not 0 < float(dt) < math.inf:
             raise ValueError(f"dt is {dt!r}, but must be a positive sampling time, or True")
-        matrices = (np.asarray(a, float) for a in self._single()[:4])
+        matrices = [np.asarray(a, float) for a in self._single()[:4]]
+        if any(a.shape == (1, 0) for a in matrices):
+            raise ValueError(
+                "python-control cannot hold one state or one output without inputs; build "
+                "the model with a column of zeros for B, or with cov_factor's rows as B and D"
+            )
         return control.ss(*matrices, dt if dt is True else float(dt))
 
     def __repr__(self) -> str:

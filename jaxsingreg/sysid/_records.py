@@ -16,9 +16,12 @@ from .._core.inputs import (
     check_finite,
     check_width,
     cutoff_for,
+    working_dtype,
 )
-from .._core.rank import default_cutoff
+from .._core.rank import CUTOFF_IN_EPS, default_cutoff
 
+_LOGGED_INPUT_RTOL = 1e-4
+_MOST_GROWTH = 2000
 _GAP_ADVICE = (
     "a fit needs complete samples, so cut the record at its gaps and pass the pieces as a "
     "list of experiments, or give weight 0 to every step whose equation holds the gap"
@@ -62,13 +65,22 @@ def check_length(
 
 
 class Regression(NamedTuple):
-    """The stacked rows of all experiments. `rtol` is the default for their fit."""
+    """The stacked rows of all experiments.
+
+    Attributes
+    ----------
+    inputs
+        How many inputs there are.
+    rtol, input_rtol
+        The default cutoff of the fit, and the share of an input's spread that may be rounding.
+    """
 
     x: Data
     y: Data
     weights: Data | None
     inputs: int
     rtol: float
+    input_rtol: float
 
 
 def _is_several(value: Any) -> bool:
@@ -127,9 +139,8 @@ def _as_weights(name: str, value: Any) -> Data:
 def _join(parts: Sequence[Data], axis: int) -> Any:
     if len(parts) == 1:
         return parts[0]
-    dtype = np.result_type(*(part.dtype for part in parts))
     if holds_jax(parts):
-        dtype = jnp.result_type(dtype)
+        dtype = working_dtype(*parts)
         return jnp.concatenate([jnp.asarray(part, dtype) for part in parts], axis)
     return np.concatenate(parts, axis)
 
@@ -157,10 +168,14 @@ def _stack(
 
     series = [a for x, y in runs for _, a, _, _ in x + y if a.size]
     rtol = max(map(cutoff_for, series))
+    # A computed sin(ωk) errs by up to k eps, which must not pass for excitation. In float64
+    # the fit can afford to allow for that; in float32 only the report on excitation can.
+    growth = max(map(len, series)) / CUTOFF_IN_EPS
+    input_rtol = max(_LOGGED_INPUT_RTOL, rtol * min(growth, _MOST_GROWTH))
     if inputs:
-        # A computed sin(ωk) errs by about k eps, which must not pass for excitation.
-        rtol = max(rtol, default_cutoff(np.float64) * max(map(len, series)) / 4)
-    return Regression(side(0), side(1), weights and _join(weights, 0), inputs, rtol)
+        rtol = max(rtol, 4 * growth * default_cutoff(np.float64))
+    joined = _join(weights, 0) if weights else None
+    return Regression(side(0), side(1), joined, inputs, rtol, input_rtol)
 
 
 def _check_main(name: str, series: Data, least: int, need: str) -> None:

@@ -6,7 +6,7 @@ that the others explain exactly is left out like a missing one, so nothing singu
 ever inverted. No data enter, only the pattern of missing outputs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +83,7 @@ class Steps(NamedTuple):
     output_cov: Array
     prior_cov: Array
     state_cov: Array
-    last_cov: Array | None = None
+    last_cov: Any = None
 
 
 class Recursion(NamedTuple):
@@ -101,8 +101,9 @@ def recurse(system: System, observed: Array, rtol: Array | None, limit: int | No
     step is repeated at most that often, and the result is its fixed point.
     """
 
-    def kernel(*args: object) -> Recursion:
-        return _in_lanes(*broadcast_lanes(jax.tree.map(in_lanes, args)), limit)
+    def kernel(*args: Any) -> Recursion:
+        system, observed, rtol = broadcast_lanes(jax.tree.map(in_lanes, args))
+        return _in_lanes(system, observed, rtol, limit)
 
     return run_kernel(kernel, system, observed, rtol, cpu_chunk=_CPU_CHUNK)
 
@@ -217,7 +218,7 @@ def differentiable(steps: Steps, system: System, correction: Array | None, stead
         def advance(d_cov: Array, now: tuple) -> tuple[Array, Steps]:
             step, extra, gain, d_gain = now
             matrices, d_matrices = jax.jvp(_matrices, (system, gain), (d_system, d_gain))
-            return _step_tangent(step, extra, *matrices, *d_matrices, d_cov)
+            return _step_tangent(step, extra, matrices, d_matrices, d_cov)
 
         series = (steps._replace(last_cov=None), correction, system.feedback, d_system.feedback)
         if steady:
@@ -254,14 +255,13 @@ def _residual_map(gain: Array, correction: Array | None) -> Array:
 def _step_tangent(
     step: Steps,
     correction: Array | None,
-    transition: Array,
-    noise: Array,
-    d_transition: Array,
-    d_noise: Array,
+    matrices: tuple[Array, Array],
+    d_matrices: tuple[Array, Array],
     d_cov: Array,
 ) -> tuple[Array, Steps]:
     # For J = cov z, the residual E z has the covariance E J E', which is stationary in the
     # gain, and the gain moves by E dJ[:, outputs] W W'.
+    (transition, noise), (d_transition, d_noise) = matrices, d_matrices
     n, p, whitener = len(d_cov), len(step.whitener), step.whitener
     moved = 2 * product(d_transition, step.prior_cov) + product(transition, d_cov)
     d_joint = symmetric(product(moved, transition.T) + 2 * product(d_noise, noise.T))
