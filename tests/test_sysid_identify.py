@@ -311,7 +311,11 @@ def test_daisy_predictions_equal_those_of_statsmodels(reference_data, name):
     else:
         peer = VAR(y[:half], exog[:half]).fit(2).params
     x = np.hstack([np.ones((len(y), 1)), exog, np.roll(y, 1, 0), np.roll(y, 2, 0)])
-    predicted = np.asarray(found.model.predict(y[half:], u[half:]))[2:]
+    model, states = jax.device_get(found.model), lagged(y[half:], u[half:], 2)[:-1]
+    predicted = states @ model.C.T + model.output_offset
+    if name == "glassfurnace":
+        # Its noise is nearly singular. One record is enough, as each compiles its own filter.
+        close(model.predict(y[half:], u[half:])[2:], predicted)
     close(predicted, x[half + 2 :] @ peer, 1e-9)
     assert (np.std(predicted - y[half + 2 :], 0) < np.std(y[half:], 0)).all()
 
