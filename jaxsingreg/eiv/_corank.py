@@ -16,8 +16,9 @@ from ._min_trace import embed, inverse_factor, maximise
 
 # The shifts δ in the weights diag(((1 + δ) Σ - diag(d))⁻¹) of the later solves.
 _SHIFTS = (0.3, 0.1, 0.03, 0.01, 0.003)
-# The solver's gap as a share of `tol`.
+# The solver's gap as a share of `tol`, and in eps the least that it reaches without stalling.
 _GAP = 1e-3
+_LEAST_GAP = 100
 
 
 class Candidate(NamedTuple):
@@ -50,7 +51,7 @@ def bound_corank(cov: Array, inverse: Array, tol: Array, rounding: Array) -> Bou
     guttman = (spectrum >= threshold[None]).sum(0, jnp.int32)
     start = jnp.broadcast_to(0.5 / spectrum[-1:], spectrum.shape)
     shifts = jnp.asarray(_SHIFTS + _SHIFTS[-1:], cov.dtype)
-    gap = jnp.maximum(_GAP * tol, jnp.finfo(cov.dtype).eps)
+    gap = jnp.maximum(_GAP * tol, _LEAST_GAP * jnp.finfo(cov.dtype).eps)
 
     def still_open(bounds: Bounds) -> Array:
         return bounds.best.corank < bounds.upper
