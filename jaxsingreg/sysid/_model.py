@@ -440,7 +440,8 @@ def _start_factor(value: Any, n: int) -> Data:
         return analyse_cov("x0_cov", _matrix("x0_cov", cov, n, n)).factor
     if isinstance(cov, np.ndarray) and not 0 <= cov < np.inf:
         raise ValueError(f"x0_cov is {value}, but a variance must be finite and not negative")
-    return jnp.where(cov < 0, jnp.nan, safe_sqrt(jnp.asarray(cov))) * jnp.eye(n, dtype=cov.dtype)
+    variances = jnp.repeat(jnp.asarray(cov), n)
+    return jnp.diag(jnp.where(variances < 0, jnp.nan, safe_sqrt(variances)))
 
 
 @jax.jit
