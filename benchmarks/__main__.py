@@ -6,9 +6,9 @@ import os
 import jax
 import numpy as np
 
-from . import estimator, studies
+from . import eiv, estimator, studies, sysid
 
-TABLES = estimator.TABLES | studies.TABLES
+TABLES = estimator.TABLES | studies.TABLES | sysid.TABLES | eiv.TABLES
 
 
 def main() -> None:

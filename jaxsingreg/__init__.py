@@ -1,6 +1,6 @@
 """Regression when the noise covariance may be singular."""
 
-from . import nn
+from . import eiv, nn, sysid
 from ._descent.descend import Descent, descend
 from ._descent.verify import Verification, verify
 from ._distributions.likelihood import logpdet, nll
@@ -27,6 +27,7 @@ __all__ = [
     "System",
     "Verification",
     "descend",
+    "eiv",
     "fit",
     "logpdet",
     "monte_carlo",
@@ -34,5 +35,6 @@ __all__ = [
     "nn",
     "random_system",
     "simulate",
+    "sysid",
     "verify",
 ]

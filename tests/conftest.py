@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Tracing makes millions of objects, which the default collector would scan over and over.
+gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(
     "seeded",
@@ -33,6 +37,13 @@ def reference_data():
     if not folder:
         pytest.skip("JAXSINGREG_REFERENCE_DATA does not name the reference data folder")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Compilation is most of the cost of a test, so only marked ones get XLA's best."""
+    quick = not request.node.get_closest_marker("optimised") and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture(autouse=True, scope="module")

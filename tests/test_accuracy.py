@@ -13,9 +13,12 @@ import jaxsingreg as jsr
 from .helpers import close, member, system, textbook
 from .reference import reference_fit
 
+pytestmark = pytest.mark.optimised
+
 # batch, N, n, p, intercept
 PATHS = {
     "single": (None, 30, 4, 5, False),
+    "single, tiny": (None, 25, 3, 3, True),
     "lanes": (16, 14, 3, 3, True),
     "lanes, LAPACK reduction": (17, 121, 5, 6, False),
     "blocked": (None, 3001, 3, 4, True),

@@ -3,10 +3,11 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxsingreg as jsr
 
-from .helpers import close, member, system, textbook
+from .helpers import close, cpu_mesh, member, system, textbook
 
 
 def assert_members_right(fits, x, y, rank, indices):
@@ -18,6 +19,7 @@ def assert_members_right(fits, x, y, rank, indices):
             close(actual, right, 1e-10)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("shape", [(251, 12, 3, 2), (127, 110, 5, 5)])
 def test_bad_members_leave_the_rest_untouched(shape):
     batch, *sizes = shape
@@ -67,6 +69,16 @@ def test_nested_maps_with_other_axes():
     close(fits.noise.cov, fits.cov)
     with pytest.raises(ValueError, match="vmap"):
         fits.predict(x[0])
+
+
+def test_batch_sharded_over_an_explicit_mesh():
+    x, y = system(0, 12, 2, 3, 2, (8,))
+    sharding = NamedSharding(cpu_mesh(4), PartitionSpec("a"))
+    fits = jax.vmap(jsr.fit)(*jax.device_put((x, y), sharding))
+    assert fits.nll.sharding.is_equivalent_to(sharding, 1)
+    assert_members_right(fits, x, y, 2, range(8))
+    with pytest.raises(ValueError, match="mesh="):
+        jsr.fit(jax.device_put(x[0], sharding), y[0])
 
 
 def test_empty_batch():

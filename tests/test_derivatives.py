@@ -205,6 +205,7 @@ def gradient_and_curvature(x, y, dy):
     return jax.jvp(lambda y: jax.grad(profile, (0, 1))(x, y), (y,), (dy,))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("x_unit", [1e-15, 1e15])
 @pytest.mark.parametrize("y_unit", [1e-15, 1e15])
 def test_extreme_scales_in_float32(x_unit, y_unit):

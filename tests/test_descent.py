@@ -25,6 +25,7 @@ def problems(count, rows, n, p):
     return [a * 10 ** rng.uniform(-6, 6, (count, 1, a.shape[2])) for a in (x, y)]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("support", ["detected", "free"])
 def test_1000_problems_reach_the_closed_form(support):
     x, y = problems(1000, 30, 4, 10)

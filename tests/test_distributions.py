@@ -35,6 +35,7 @@ def test_a_factor_is_sharper_than_a_covariance():
     assert jsr.SingularNormal.from_factor(0, factor[:, :1]).log_prob([1, 1 + 1e-10]) == -np.inf
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @given(
     st.integers(0, 2**32), st.integers(0, 6), st.sampled_from([0, 1, 6]), st.sampled_from([0, 1e6])

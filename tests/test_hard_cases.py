@@ -30,6 +30,7 @@ def test_units():
     assert_allclose(jsr.fit(g * [1e7, 1], g.sum(1)).coef, [[1e-7, 1]], 1e-14)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("unit", [1e-30, 1e30])
 def test_squares_beyond_the_range_of_float32(unit):
     x, y = system(0, 12, 2, 2, 1, (16,))
@@ -40,6 +41,7 @@ def test_squares_beyond_the_range_of_float32(unit):
     assert jax.vmap(jsr.fit)(x.astype("f4"), (y * 1e30).astype("f4")).status.all()
 
 
+@pytest.mark.optimised
 def test_cutoff_does_not_grow_with_rows():
     g = normal(200_000, 2)
     fit = jsr.fit((g * [100, 1]).astype("f4"), g.sum(1).astype("f4"))
@@ -53,6 +55,7 @@ def test_calendar_years_in_float32():
     assert_allclose(fit.coef, [[-992, 0.5]], 5e-4)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("rows", "dtype"), [(100, "f8"), (2000, "f8"), (2000, "f4"), (50_001, "f4")]
 )
@@ -95,6 +98,11 @@ def test_too_few_samples():
     assert (fit.rank, fit.x_rank, fit.status) == (1, 9, jsr.Status.TOO_FEW_SAMPLES)
 
 
+def test_one_row_with_an_intercept():
+    fit = jsr.fit([1], [2], intercept=True)
+    assert (fit.coef, fit.intercept, fit.status) == (0, 2, jsr.Status.TOO_FEW_SAMPLES)
+
+
 def test_large_mean_in_float32():
     x, noise = np.split(normal(500, 3).astype("f4"), [1], axis=1)
     z = 100 + x + noise / 10
@@ -111,6 +119,7 @@ def test_zero_or_no_regressors(n):
     close(fit.cov, y.T @ y / 9)
 
 
+@pytest.mark.optimised
 def test_units_together_with_a_relation():
     a, b, c = np.random.default_rng(0).integers(-99, 99, (3, 40))
     columns, units = np.column_stack([a, 3 * a, b]), np.array([1e12, 1e12, 1e-12])

@@ -64,6 +64,7 @@ def test_can_be_differentiated(expected):
     )
 
 
+@pytest.mark.optimised
 @pytest.mark.usefixtures("x64_off")
 def test_float32_moments_over_a_hundred_million_replicates():
     def offset_uniform(key):
@@ -105,7 +106,8 @@ def test_random_systems_are_recovered():
         ratio = jnp.trace(fit.cov) / jnp.trace(system.cov)
         return fit.rank, fit.coef - system.coef, fit.intercept - 3, ratio - 0.7, system.cov
 
-    summary = jsr.monte_carlo(study, KEY, 20_000, reduce=True)
+    with jax.set_mesh(cpu_mesh(4)):
+        summary = jsr.monte_carlo(study, KEY, 20_000, mesh=cpu_mesh(4), reduce=True)
     assert (summary.mean[0], summary.std[0]) == (2, 0)
     for mean, error in zip(summary.mean[1:4], summary.stderr[1:4], strict=True):
         assert (np.abs(mean) < 4 * error).all()

@@ -59,6 +59,7 @@ def streamed(x, y):
     return jax.lax.scan(add, from_data(x[:0], y[:0]), chunks)[0].fit()
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("dtype", "offset", "tolerance"), [("f8", 0, 1e-13), ("f8", 1e9, 1e-7), ("f4", 300, 1e-4)]
 )

@@ -55,6 +55,14 @@ def or_one(a: Array) -> Array:
     return jnp.where(a > 0, a, 1)
 
 
+def power_of_two(size: Array) -> Array:
+    """`size` without its mantissa, so that dividing by it rounds nothing."""
+    info = jnp.finfo(size.dtype)
+    bits = lax.bitcast_convert_type(size, f"int{info.bits}")
+    exponent = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
+    return jnp.clip(exponent, info.tiny, 1 / info.tiny)
+
+
 def finite_or_zero(tree: Any) -> Any:
     """Zeros for what is not finite, so that a failure poisons no gradient."""
     return jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, jnp.zeros_like(a)), tree)
@@ -75,9 +83,11 @@ def reduce_each(arrays: list[Array], combine: Callable[..., Array], axis: int = 
 def norm(a: Array) -> Array:
     """The Euclidean norm along the first axis, in which no square overflows or vanishes."""
     # Blue's method: sum at three scales at once and read off the one in range.
-    exponent = jnp.finfo(a.dtype).maxexp
-    up = 2.0 ** (exponent * 5 // 8)
-    low, middle, high = reduce_each([jnp.square(a * s) for s in (up, 1, 1 / up)], jnp.add)
+    info = jnp.finfo(a.dtype)
+    up = 2.0 ** (info.maxexp * 5 // 8)
+    # The bound stops XLA from squaring the scale on its own.
+    scaled = [jnp.minimum(jnp.abs(a) * scale, info.max) for scale in (up, 1, 1 / up)]
+    low, middle, high = reduce_each([part * part for part in scaled], jnp.add)
     square = jnp.where(middle < 1 / up, low, jnp.where(middle > up, high, middle))
     return jnp.sqrt(square) * jnp.where(
         middle < 1 / up, 1 / up, jnp.where(middle > up, up, jnp.ones_like(middle))

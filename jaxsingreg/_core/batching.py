@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from .mesh import where_the_batch_lies
 from .tangents import opaque
 
 T = TypeVar("T")
@@ -33,16 +34,16 @@ def run_kernel(kernel: Callable[..., T], *args: Any, cpu_chunk: int) -> T:
     device_chunk = max(DEVICE_CHUNK_ELEMENTS // elements, 1)
 
     def with_batch_axes(depth: int) -> Callable[..., T]:
-        @custom_vmap
-        def call(*args: Any) -> T:
-            shapes = (leaf.shape[:depth] for leaf in jax.tree.leaves(args))
-            batch = np.broadcast_shapes(*shapes)
+        def run(*args: Any) -> T:
+            batch = np.broadcast_shapes(*(leaf.shape[:depth] for leaf in jax.tree.leaves(args)))
             if math.prod(batch) <= min(cpu_chunk, device_chunk):
                 return _in_chunks(kernel, args, batch, cpu_chunk)
             return lax.platform_dependent(
                 cpu=lambda: _in_chunks(kernel, args, batch, cpu_chunk),
                 default=lambda: _in_chunks(kernel, args, batch, device_chunk),
             )
+
+        call = custom_vmap(lambda *args: where_the_batch_lies(run, args, depth))
 
         @call.def_vmap
         def _(size: int, batched: list[Any], *args: Any) -> tuple[T, Any]:

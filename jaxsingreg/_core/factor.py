@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arithmetic import diagonal, indices, or_one, pad_to, transpose
+from .arithmetic import diagonal, indices, or_one, pad_to, power_of_two, transpose
 
 T = TypeVar("T")
 
@@ -92,6 +92,18 @@ def project_out(a: Array, column: Array) -> tuple[Array, Array]:
     direction = normalised(pick_column(a, column))[:, None]
     row = (direction * a).sum(0)
     return a - direction * row[None], row
+
+
+def gram_schmidt_triangle(a: Array) -> Array:
+    """The R of modified Gram-Schmidt, which is as stable as that of Householder QR."""
+    side = a.shape[1]
+    scale = power_of_two(jnp.abs(a).max(0, keepdims=True))
+
+    def step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, row = project_out(state[0], jnp.full_like(scale[0, 0], index, jnp.int32))
+        return a, set_row(state[1], index, jnp.where(indices(side, 2) >= index, row, 0))
+
+    return loop(side, step, (a * (1 / scale), jnp.zeros_like(a[:side])))[1] * scale
 
 
 def unplaced(like: Array) -> Array:

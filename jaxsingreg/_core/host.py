@@ -11,6 +11,8 @@ import jax
 import jax.core
 import numpy as np
 
+from .mesh import outside_shard_map
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ def host_rule(function: Callable[P, T]) -> Callable[P, T]:
         if is_traced(given.pop("key", None)) or holds_jax(given):
             return function(*args, **kwargs)
         # Inside a caller's jit, a staged call would be lowered after float64 is off again.
-        with jax.core.eval_context():
+        with jax.core.eval_context(), outside_shard_map():
             if jax.config.read("jax_enable_x64"):
                 return function(*args, **kwargs)
             with _in_float64():

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arithmetic import norm, or_one, pad_to, product, reduce_each
+from .arithmetic import norm, or_one, pad_to, power_of_two, product, reduce_each
 from .batching import DEVICE_CHUNK_ELEMENTS, even_split, map_in_pieces, slice_rows
-from .factor import MIN_LANES, in_lanes, inverse_length
+from .factor import MIN_LANES, gram_schmidt_triangle, in_lanes, inverse_length
 
 # Rounding grows with the length of a sum, so long columns are factored in blocks.
 _BLOCK_ROWS = 1400
@@ -23,7 +23,7 @@ _UNMIXED_ROWS = 24
 _UNMIXED_LAPACK_ROWS = 104
 _CPU_CHUNK_ELEMENTS = 2**19
 _CPU_CHUNK_TRIANGLE_ELEMENTS = 12_000
-# Gram-Schmidt in lanes beats a LAPACK call per problem up to this size.
+# Up to this size Gram-Schmidt beats a LAPACK call per problem, and it rounds a little less.
 _GRAM_SCHMIDT_COLUMNS = 8
 _GRAM_SCHMIDT_ROWS = 64
 _GRAM_SCHMIDT_WORK = 1500
@@ -51,14 +51,32 @@ class Triangle(NamedTuple):
     rows_used: Array
 
 
-def centred(triangle: Triangle, intercept: bool) -> tuple[Array, Array, Array, Array]:
-    """The triangle of the centred columns, their means, and their sizes about both."""
+class Centred(NamedTuple):
+    """The triangle of the centred columns, their means, and their sizes about each centre.
+
+    Without an intercept the means are zero. Where the rows were not finite, all is zero.
+    """
+
+    factor: Array
+    mean: Array
+    spread: Array
+    scale: Array
+    failed: Array
+
+
+def centred(triangle: Triangle, intercept: bool) -> Centred:
     factor, mean = triangle.factor, triangle.shift
     if intercept:
         mean += factor[0, 1:] / jnp.where(factor[:1, 0] == 0, 1, factor[:1, 0])
         factor = pad_to(factor[1:, 1:], max(len(factor) - 1, 1))
     spread = norm(factor)
-    return factor, mean, spread, norm(jnp.stack([spread, mean])) if intercept else spread
+    scale = norm(jnp.stack([spread, mean])) if intercept else spread
+    failed = ~jnp.isfinite(scale).all(0) | ~jnp.isfinite(triangle.nobs)
+    # LAPACK may hang on an infinity, so a failed member goes on as zeros.
+    factor, mean, spread, scale = (
+        jnp.where(jnp.broadcast_to(failed, a.shape), 0, a) for a in (factor, mean, spread, scale)
+    )
+    return Centred(factor, mean, spread, scale, failed)
 
 
 def cpu_chunk(rows: int, columns: int) -> int:
@@ -185,9 +203,12 @@ def _factor(parts: Sequence[Array], share: Array | None, shifts: Sequence[Array]
     batch = max(len(a) for a in jax.tree.leaves((parts, share)))
     if rows <= _block_rows(columns):
         prepared = _prepare(parts, share, shifts)
-        if batch >= MIN_LANES and _suits_gram_schmidt(rows, columns):
-            return _gram_schmidt([_mix(part, _UNMIXED_ROWS) for part in prepared], batch)
-        return in_lanes(_householder(prepared, batch))
+        if not _suits_gram_schmidt(rows, columns):
+            return in_lanes(_householder(prepared, batch))
+        mixed = [_mix(part, _UNMIXED_ROWS) for part in prepared]
+        if batch >= MIN_LANES:
+            return _gram_schmidt(mixed, batch)
+        return gram_schmidt_triangle(in_lanes(_side_by_side(mixed, batch)))
 
     # LAPACK is fastest on aligned columns; the few rows left over join the triangles.
     blocks, _ = even_split(rows, _block_rows(columns))
@@ -221,14 +242,14 @@ def _factor(parts: Sequence[Array], share: Array | None, shifts: Sequence[Array]
 
 
 def _gram_schmidt(parts: Sequence[Array], batch: int) -> Array:
-    """Modified Gram-Schmidt on `(rows, lanes)` columns; its R is as accurate as QR's."""
+    """`gram_schmidt_triangle` written out by columns: twice as fast, slower to compile."""
     columns = [
         jnp.broadcast_to(part[:, :, index].T, (part.shape[1], batch))
         for part in parts
         for index in range(part.shape[2])
     ]
     peaks = reduce_each([jnp.abs(column) for column in columns], jnp.maximum)
-    scales = [_power_of_two(peak)[None] for peak in peaks]
+    scales = [power_of_two(peak)[None] for peak in peaks]
     columns = [column * (1 / s) for column, s in zip(columns, scales, strict=True)]
     rows = []
     for done in range(len(columns)):
@@ -243,11 +264,3 @@ def _gram_schmidt(parts: Sequence[Array], batch: int) -> Array:
             for column, entry in zip(columns, entries[1:], strict=True)
         ]
     return jnp.stack(rows) * jnp.concatenate(scales)[None]
-
-
-def _power_of_two(size: Array) -> Array:
-    """`size` without its mantissa, so that dividing by it rounds nothing."""
-    info = jnp.finfo(size.dtype)
-    bits = lax.bitcast_convert_type(size, f"int{info.bits}")
-    exponent = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
-    return jnp.clip(exponent, info.tiny, 1 / info.tiny)

@@ -1,14 +1,17 @@
 """What the result classes share."""
 
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from .host import is_traced
 
 _MOST_VALUES_SHOWN = 36
+_MEMBERS_SHOWN = 10
 
 
 def describe(result: Any, *fields: str) -> str:
@@ -32,3 +35,24 @@ def check_single(result: Any, batch_axes: int) -> None:
             f"this {name} is a batch; map the call over it with jax.vmap, or pick one "
             "member with jax.tree.map(lambda a: a[i], ...)"
         )
+
+
+def raise_on_flags(status: ArrayLike, advice_for: Mapping[Any, str]) -> None:
+    """Raise `ValueError` with the advice for each flag, and the batch members that have it."""
+    status = np.asarray(status)
+    lines = [
+        f"{flag.name}{_members(status & flag)}: {advice}"
+        for flag, advice in advice_for.items()
+        if (status & flag).any()
+    ]
+    if lines:
+        raise ValueError("\n".join(lines))
+
+
+def _members(flagged: np.ndarray) -> str:
+    if flagged.ndim == 0:
+        return ""
+    found = np.argwhere(flagged)
+    shown = [i[0] if len(i) == 1 else tuple(i) for i in found[:_MEMBERS_SHOWN].tolist()]
+    listing = ", ".join(map(str, shown)) + (", ..." if len(found) > len(shown) else "")
+    return f" in {len(found)} of {flagged.size} batch members ({listing})"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arithmetic import indices, keep_leading, pad_to, product
+from .._core.arithmetic import indices, keep_leading, pad_to, power_of_two, product
 from .._core.batching import where_needed
 from .._core.factor import identity, invert_order, solve_upper, take_columns, triangle
 from .._core.rank import DOUBTFUL, Pivoted, as_floor, near_cutoff, prefer_earlier, reveal
@@ -65,6 +65,7 @@ def least_squares(
 def _by_back_substitution(x: Array, y: Array, floor: Array) -> tuple[LeastSquares, Array]:
     regressors, responses = x.shape[1], y.shape[1]
     right = jnp.concatenate([y[:regressors], identity(y, regressors)], axis=1)
+    floor = 2 * power_of_two(floor)
     solved = solve_upper(x[:regressors] / floor[None], right)
     # No pivot can be smaller than the reciprocal of the inverse's Frobenius norm.
     safe = jnp.square(solved[:, responses:]).sum(0).sum(0) < (2 * DOUBTFUL[1]) ** -2

@@ -13,7 +13,7 @@ from .._core.factor import in_lanes
 from .._core.host import host_rule
 from .._core.inputs import Rows, as_rows, cast, padded, working_dtype
 from .._core.merge import combine
-from .._core.mesh import as_mesh, gathered, on_each_device
+from .._core.mesh import as_mesh, explicit_axes, gathered, on_each_device
 from .._core.reduce import cpu_chunk, reduce_rows
 from .assemble import assemble
 from .moments import row_moments
@@ -78,6 +78,8 @@ def fit(
     layout, dtype = Layout.of(rows, intercept), working_dtype(rows.x, rows.y)
     options = as_options(rank, resolution, rtol, rows.y.shape[1])
     if as_mesh(mesh) is None:
+        if any(isinstance(a, Array) and explicit_axes(a)[0] for a in rows[:2]):
+            raise ValueError("the rows are sharded over devices; pass their mesh as mesh=")
         return _fit(rows, options, layout, dtype)
     return _fit_sharded(rows, options, layout, dtype, mesh)
 

@@ -12,11 +12,11 @@ from jaxtyping import Bool, Float, Int
 from .._core.arithmetic import product
 from .._core.host import host_rule
 from .._core.inputs import Data, as_columns, cast, check_finite, working_dtype
-from .._core.results import check_single, describe
+from .._core.results import check_single, describe, raise_on_flags
 from .._core.span import Span
 from .._distributions.covariance import Covariance
 from .._distributions.normal import SingularNormal
-from .status import raise_on_flags
+from .status import ADVICE
 
 
 class Fit(eqx.Module):
@@ -97,7 +97,7 @@ class Fit(eqx.Module):
 
         Call it outside `jax.jit`. Returns the fit itself.
         """
-        raise_on_flags(self.status)
+        raise_on_flags(self.status, ADVICE)
         return self
 
     def __repr__(self) -> str:

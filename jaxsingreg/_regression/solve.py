@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._core.arithmetic import apply, gram, or_one, transpose
+from .._core.arithmetic import apply, gram, or_one, power_of_two, transpose
 from .._core.inputs import Rows, as_flag, as_rank, as_resolution, as_rtol, cutoff_for
 from .._core.rank import Pivoted, above_cutoff, as_floor, default_cutoff, near_cutoff, reveal
 from .._core.reduce import Triangle, centred
@@ -112,17 +112,11 @@ def yardstick(floor: Array, spread: Array, freedom: Array, resolution: Array | N
 
 def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
     regressors, count = layout.regressors, triangle.rows_used
-    factor, mean, spread, scale = centred(triangle, layout.intercept)
-    failed = ~jnp.isfinite(scale).all(0) | ~jnp.isfinite(triangle.nobs)
-    # LAPACK may hang on an infinity, so a failed member goes on as zeros.
-    factor, mean, spread, scale = (
-        lax.select(jnp.broadcast_to(failed, a.shape), jnp.zeros_like(a), a)
-        for a in (factor, mean, spread, scale)
-    )
+    factor, mean, spread, scale, failed = centred(triangle, layout.intercept)
     x_cutoff, y_cutoff = layout.cutoffs(options.rtol)
 
     x, y = jnp.split(factor, [regressors], axis=1)
-    y_scale = or_one(scale[regressors:])
+    y_scale = power_of_two(or_one(scale[regressors:]))
     constant = jnp.minimum(count, int(layout.intercept))
     fitted = least_squares(
         x,
@@ -184,7 +178,3 @@ def _truncate(detected: Pivoted, weight: Array, options: Options) -> tuple[Pivot
     if options.rank is not None:
         rank = jnp.clip(options.rank, 0, rank)
     return truncated(detected, rotation, rank), axes
-
-
-def _centre(triangle: Triangle, intercept: bool) -> tuple[Array, Array]:
-    return centred(triangle, intercept)[:2]

@@ -170,7 +170,7 @@ def compress(rows: Rows, layout: Layout) -> tuple[Triangle, Carriers]:
 
 def carriers_of(triangle: Triangle, intercept: bool) -> Carriers:
     """Carriers as plain functions of a triangle."""
-    factor, mean, _, scale = finite_or_zero(centred(triangle, intercept))
+    factor, mean, _, scale, _ = centred(triangle, intercept)
     scale = lax.stop_gradient(scale)
     cov = gram(factor / or_one(scale)[None])
     return Carriers(finite_or_zero(triangle.nobs), mean, cov, scale)

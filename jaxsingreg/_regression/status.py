@@ -2,11 +2,6 @@
 
 import enum
 
-import numpy as np
-from jax.typing import ArrayLike
-
-_MEMBERS_SHOWN = 10
-
 
 class Status(enum.IntFlag):
     """The flags in `Fit.status`. Test one with `fit.status & Status.NONFINITE`."""
@@ -22,7 +17,7 @@ class Status(enum.IntFlag):
     """The `rank` asked for exceeds the rank that the data hold."""
 
 
-_ADVICE = {
+ADVICE = {
     Status.NONFINITE: (
         "the data hold NaN, an infinity or a negative weight, or a result overflowed. "
         "Give missing rows weight 0, or rescale the data."
@@ -40,23 +35,3 @@ _ADVICE = {
         "likelihood has no maximum. Lower rank or leave it out."
     ),
 }
-
-
-def raise_on_flags(status: ArrayLike) -> None:
-    status = np.asarray(status)
-    lines = [
-        f"{flag.name}{_members(status & flag)}: {advice}"
-        for flag, advice in _ADVICE.items()
-        if (status & flag).any()
-    ]
-    if lines:
-        raise ValueError("\n".join(lines))
-
-
-def _members(flagged: np.ndarray) -> str:
-    if flagged.ndim == 0:
-        return ""
-    found = np.argwhere(flagged)
-    shown = [i[0] if len(i) == 1 else tuple(i) for i in found[:_MEMBERS_SHOWN].tolist()]
-    listing = ", ".join(map(str, shown)) + (", ..." if len(found) > len(shown) else "")
-    return f" in {len(found)} of {flagged.size} batch members ({listing})"

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from .._core.batching import even_split
 from .._core.host import is_traced
 from .._core.inputs import as_count, as_flag
-from .._core.mesh import as_mesh, gathered, on_each_device
+from .._core.mesh import as_mesh, as_on_each_device, gathered, on_each_device
 from .summary import Tally, pool, summarise, tally_values
 from .trial import Trial
 
@@ -88,7 +88,8 @@ def monte_carlo(
             "studies with different keys and reduce=True"
         )
     mesh, reduce = as_mesh(mesh), as_flag("reduce", reduce)
-    program, constants = Trial.trace(trial, key)
+    with as_on_each_device(mesh):
+        program, constants = Trial.trace(trial, jax.ShapeDtypeStruct(key.shape, key.dtype))
     if not jax.tree.leaves(program.shapes):
         raise ValueError("trial returns no arrays")
     size = _batch_size(program, replicates, batch_size, mesh)

@@ -22,7 +22,9 @@ class Trial:
         self._identity = (jax.tree.structure(shapes), _operations(jaxpr))
 
     @classmethod
-    def trace(cls, trial: Callable[[Array], Any], key: Array) -> tuple["Trial", list[Any]]:
+    def trace(
+        cls, trial: Callable[[Array], Any], key: jax.ShapeDtypeStruct
+    ) -> tuple["Trial", list[Any]]:
         """The trial, and the arrays that it closes over."""
         closed, shapes = jax.make_jaxpr(lambda key: trial(key), return_shape=True)(key)
         return cls(closed.jaxpr, shapes), list(closed.consts)

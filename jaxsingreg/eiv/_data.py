@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,31 +23,14 @@ from .._core.inputs import (
     cutoff_for,
     working_dtype,
 )
-from .._core.reduce import centred, cpu_chunk, reduce_rows
+from .._core.reduce import Centred, centred, cpu_chunk, reduce_rows
 from .._core.tangents import carried_by
 from .._regression.moments import row_moments
 
 
-class Reduced(NamedTuple):
-    """A triangle of the centred columns, their means, and their sizes before centring.
-
-    All are zero if the data were not finite.
-    """
-
-    factor: Array
-    mean: Array
-    scale: Array
-    failed: Array
-
-
-def reduce_data(parts: Sequence[Array], centre: bool) -> Reduced:
+def reduce_data(parts: Sequence[Array], centre: bool) -> Centred:
     """Reduce a chunk of `(batch, rows, columns)` parts to lanes."""
-    factor, mean, _, scale = centred(reduce_rows(parts, None, centre), centre)
-    failed = ~jnp.isfinite(scale).all(0)
-    factor, mean, scale = (
-        jnp.where(jnp.broadcast_to(failed, a.shape), 0, a) for a in (factor, mean, scale)
-    )
-    return Reduced(factor, mean, scale, failed)
+    return centred(reduce_rows(parts, None, centre), centre)
 
 
 @host_rule

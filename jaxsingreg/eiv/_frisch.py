@@ -16,7 +16,7 @@ from .._core.inputs import as_array, as_vector, blank_where, cast, working_dtype
 from .._core.results import check_single, describe
 from .._core.tangents import with_rule
 from ._corank import Bounds, bound_corank
-from ._inputs import as_count
+from ._inputs import as_bounded
 from ._root import Root, cpu_chunk, outer_gram, root_of, row_space, tolerance, whitened_rounding
 from ._status import ADVICE, Flagged, Status, first_flag
 
@@ -80,7 +80,7 @@ class Frisch(Flagged):
         The relation is solved for the variable `response`. NaN unless `sign_positive`.
         """
         size = self.simplex.shape[-1]
-        response = int(as_count("response", response, -size, size - 1)) % size
+        response = int(as_bounded("response", response, -size, size - 1)) % size
         simplex = jnp.asarray(self.simplex)
         coef = -jnp.delete(simplex, response, axis=-1) / simplex[..., response, None]
         return jnp.stack([coef.min(-2), coef.max(-2)], axis=-1)

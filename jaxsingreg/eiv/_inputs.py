@@ -18,7 +18,7 @@ def as_integers(name: str, value: Any, ndim: int) -> Data:
     return array.reshape(-1) if ndim else array
 
 
-def as_count(name: str, value: Any, least: int, most: int) -> Data:
+def as_bounded(name: str, value: Any, least: int, most: int) -> Data:
     """An integer, whose range is checked here unless it is traced."""
     count = as_integers(name, value, 0)
     if not is_traced(count) and not least <= count <= most:
@@ -29,7 +29,7 @@ def as_count(name: str, value: Any, least: int, most: int) -> Data:
 def as_corank(value: Any, size: int, name: str = "corank") -> Data:
     if size < 2:
         raise ValueError("cov has one variable, but a relation needs at least two")
-    return as_count(name, value, 1, size - 1)
+    return as_bounded(name, value, 1, size - 1)
 
 
 def as_mask(name: str, value: Any, size: int, ndim: int = 1) -> tuple[Data, Any]:

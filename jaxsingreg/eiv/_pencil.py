@@ -8,7 +8,7 @@ from jax import Array
 from .._core.arithmetic import indices, norm, or_one, pad_to, product, transpose
 from .._core.factor import identity, loop, row_at, solve_upper, triangle
 from .._core.rank import CUTOFF_IN_EPS
-from ._data import Reduced
+from .._core.reduce import Centred
 from ._jacobi import rounding_of, singular_pairs, sort_columns
 from ._status import Status, first_flag
 
@@ -45,7 +45,7 @@ class Pencil(NamedTuple):
     status: Array
 
 
-def solve_pencil(data: Reduced, noise: Noise | None, cutoff: Array, responses: int) -> Pencil:
+def solve_pencil(data: Centred, noise: Noise | None, cutoff: Array, responses: int) -> Pencil:
     """Solve for the last `responses` columns; `cutoff` is each column's relative rounding."""
     columns = data.factor.shape[1]
     a, floor = pad_to(data.factor, columns), cutoff * data.scale

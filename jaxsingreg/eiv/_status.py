@@ -5,11 +5,10 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int
 
-from .._regression.status import _members
+from .._core.results import raise_on_flags
 
 
 class Status(enum.IntFlag):
@@ -69,14 +68,7 @@ class Flagged(eqx.Module):
 
         Call it outside `jax.jit`. Returns the result itself.
         """
-        status = np.asarray(self.status)
-        lines = [
-            f"{flag.name}{_members(status & flag)}: {advice}"
-            for flag, advice in ADVICE.items()
-            if (status & flag).any()
-        ]
-        if lines:
-            raise ValueError("\n".join(lines))
+        raise_on_flags(self.status, ADVICE)
         return self
 
 

@@ -16,7 +16,7 @@ from .._core.inputs import as_array, blank_where, cast
 from .._core.results import describe
 from .._core.truncate import differentiable_sizes
 from ._decomposition import Decomposition, Whitened, part_factor, whitened_of
-from ._inputs import as_corank, as_count, as_matrix, as_size, as_square
+from ._inputs import as_bounded, as_corank, as_matrix, as_size, as_square
 from ._root import (
     Root,
     axes_of,
@@ -108,7 +108,7 @@ def noise_bounds(
     size = len(root.scale)
     corank = as_corank(corank, size)
     least = 1 if is_traced(corank) else int(corank)
-    rank = as_count("noise_rank", size if noise_rank is None else noise_rank, least, size)
+    rank = as_bounded("noise_rank", size if noise_rank is None else noise_rank, least, size)
     return _noise_bounds(_spectrum(root)[0], corank, rank)
 
 

@@ -14,14 +14,13 @@ from .._core.arithmetic import indices
 from .._core.batching import broadcast_lanes, run_kernel
 from .._core.factor import in_lanes
 from .._core.host import host_rule
-from .._core.inputs import Rows, as_flag, as_rows, cast, cutoff_for, working_dtype
+from .._core.inputs import Rows, as_flag, as_rows, cast, working_dtype
 from .._core.reduce import Triangle, cpu_chunk, reduce_rows
 from .._core.results import describe
 from .._regression.assemble import assemble
-from .._regression.fit import as_options
 from .._regression.moments import row_moments
 from .._regression.result import Fit
-from .._regression.solve import Estimate, Layout, Options, solve
+from .._regression.solve import Estimate, Layout, Options, as_options, solve
 from .._regression.status import Status
 from ._records import as_order, lagged_rows
 
@@ -100,7 +99,7 @@ def select_lags(
     rows = as_rows(lagged.x, lagged.y, lagged.weights)
     p = rows.y.shape[1]
     options = as_options(rank, resolution, lagged.rtol if rtol is None else rtol, p)
-    layout = Layout(rows.x.shape[1], constant, cutoff_for(rows.x), cutoff_for(rows.y))
+    layout = Layout.of(rows, constant)
     dtype = working_dtype(rows.x, rows.y)
     return _select(
         rows, options, layout, most, p + lagged.inputs, _CRITERIA.index(criterion), dtype
