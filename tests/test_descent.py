@@ -153,6 +153,8 @@ def test_bad_arguments():
     x, y = system(0, 10, 2, 2, 1)
     with pytest.raises(ValueError, match="detected"):
         jsr.descend(x, y, KEY, support="all")
+    with pytest.raises(TypeError, match=r"jax\.random\.key"):
+        jsr.descend(x, y, 0)
     with pytest.raises(TypeError, match="optax"):
         jsr.descend(x, y, KEY, optimizer=optax.adam)
     with pytest.raises(TypeError, match="coef, cov"):

@@ -16,11 +16,12 @@ def trial(key):
     return {"draws": draws, "positive": draws[0] > 0, "log": jnp.log(draws[1])}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def expected():
     return jax.device_get(jax.vmap(lambda i: trial(jax.random.fold_in(KEY, i)))(np.arange(101)))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(("batch_size", "devices"), [(None, 0), (7, 0), (30, 4)])
 def test_draws_depend_on_neither_batch_nor_devices(expected, batch_size, devices):
     options = {"batch_size": batch_size, "mesh": cpu_mesh(4) if devices else None}

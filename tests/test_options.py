@@ -42,10 +42,12 @@ def test_limits_count_rows_not_weight(rows, x_rank, rank):
 def test_weights_in_the_blocked_path():
     x, y = system(0, 40_003, 12, 3, 2)
     counts = np.random.default_rng(0).integers(0, 3, len(x)) * (np.arange(len(x)) > 3000)
-    expected = textbook(x.repeat(counts, 0), y.repeat(counts, 0), 2)
+    x, y = x + 10, y - 10
+    expected = textbook(np.column_stack([x, counts**0]).repeat(counts, 0), y.repeat(counts, 0), 2)
     x[counts == 0] = np.nan
-    fit = jsr.fit(x, y, weights=counts)
-    for actual, right in zip((fit.coef, fit.cov, fit.nll), expected, strict=True):
+    fit = jsr.fit(x, y, weights=counts, intercept=True)
+    coef = np.column_stack([fit.coef, fit.intercept])
+    for actual, right in zip((coef, fit.cov, fit.nll), expected, strict=True):
         close(actual, right)
 
 

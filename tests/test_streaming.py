@@ -68,6 +68,12 @@ def test_many_three_row_chunks_in_a_scan(dtype, offset, tolerance):
     assert_right(jax.jit(streamed)(x, y), x, y, tolerance)
 
 
+@pytest.mark.usefixtures("x64_off")
+def test_scan_over_numpy_rows_goes_on_in_float32():
+    x, y = collinear(30)
+    assert_right(streamed(x, y), x, y, 1e-5)
+
+
 def test_derivatives_through_merges():
     x, y = system(1, 12, 3, 3, 3)
 

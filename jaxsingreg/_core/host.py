@@ -32,6 +32,11 @@ def holds_jax(value: Any) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
 
+def refuse_seed(key: Any) -> None:
+    if isinstance(key, int | np.integer | np.random.Generator):
+        raise TypeError(f"key is {key!r}, but must be a JAX key such as jax.random.key(0)")
+
+
 def host_rule(function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` at once and in float64 when no argument holds a JAX array.
 
@@ -42,7 +47,9 @@ def host_rule(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         given = dict(zip(names, args, strict=False)) | kwargs
-        if is_traced(given.pop("key", None)) or holds_jax(given):
+        key = given.pop("key", None)
+        refuse_seed(key)
+        if is_traced(key) or holds_jax(given):
             return function(*args, **kwargs)
         # Inside a caller's jit, a staged call would be lowered after float64 is off again.
         with jax.core.eval_context(), outside_shard_map():

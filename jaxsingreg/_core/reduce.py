@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arithmetic import norm, or_one, pad_to, power_of_two, product, reduce_each
+from .arithmetic import norm, or_one, pad_to, power_of_two, product, reduce_each, transpose
 from .batching import DEVICE_CHUNK_ELEMENTS, even_split, map_in_pieces, slice_rows
 from .factor import MIN_LANES, gram_schmidt_triangle, in_lanes, inverse_length
 
@@ -106,7 +106,7 @@ def reduce_rows(parts: Sequence[Array], weights: Array | None, intercept: bool) 
     else:
         nobs, count = weights.sum(1), (weights > 0).sum(1, jnp.int32)
         share = (weights / or_one(nobs)[:, None])[..., None]
-    shifts = [mean_of_rows(part, share) for part in parts] if intercept else None
+    shifts = _means(parts, share) if intercept else None
     factor = _factor(parts, share, shifts)
     if weights is None:
         factor *= rows**-0.5
@@ -125,12 +125,26 @@ def triangle_of_rows(rows: Array) -> Array:
 
 def mean_of_rows(part: Array, share: Array | None) -> Array:
     if share is None:
-        mean = part.mean(1, keepdims=True)
-    else:
-        mean = jnp.where(share == 0, 0, part * share).sum(1, keepdims=True)
-    # Rounded explicitly: fused into a multiply-add, it would differ from use to use.
-    info = jnp.finfo(mean.dtype)
-    return lax.reduce_precision(mean, info.nexp, info.nmant - 1)
+        return _rounded(part.mean(-2, keepdims=True))
+    return _rounded(jnp.where(share == 0, 0, part * share).sum(-2, keepdims=True))
+
+
+def _rounded(shift: Array) -> Array:
+    # Left to be fused into a multiply-add, a shift would differ from use to use.
+    info = jnp.finfo(shift.dtype)
+    return lax.reduce_precision(shift, info.nexp, info.nmant - 1)
+
+
+def _means(parts: Sequence[Array], share: Array | None) -> list[Array]:
+    def sums(parts: Sequence[Array], share: Array | None) -> list[Array]:
+        return [mean_of_rows(part, share) for part in parts]
+
+    if share is None or share.shape[1] <= _BLOCK_ROWS:
+        return sums(parts, share)
+    # Weighting all the rows at once would copy them.
+    blocks, (rest, rest_share) = _by_blocks(sums, parts, share, _BLOCK_ROWS)
+    joined = zip(blocks, sums(rest, rest_share), strict=True)
+    return [_rounded(block.sum(1) + last) for block, last in joined]
 
 
 def _side_by_side(parts: Sequence[Array], batch: int) -> Array:
@@ -210,35 +224,45 @@ def _factor(parts: Sequence[Array], share: Array | None, shifts: Sequence[Array]
             return _gram_schmidt(mixed, batch)
         return gram_schmidt_triangle(in_lanes(_side_by_side(mixed, batch)))
 
-    # LAPACK is fastest on aligned columns; the few rows left over join the triangles.
-    blocks, _ = even_split(rows, _block_rows(columns))
-    block = rows // blocks // _ALIGNMENT * _ALIGNMENT
-    blocks = rows // block
+    def triangles(parts: Sequence[Array], share: Array | None) -> Array:
+        centres = shifts and [shift[:, None] for shift in shifts]
+        return _householder(_prepare(parts, share, centres), batch)
 
-    def triangles(start: Array, count: int) -> Array:
+    stacked, (rest, rest_share) = _by_blocks(triangles, parts, share, _block_rows(columns))
+    rest = _side_by_side(_prepare(rest, rest_share, shifts), batch)
+    return _factor([jnp.concatenate([stacked.reshape(batch, -1, columns), rest], 1)], None, None)
+
+
+def _by_blocks(
+    function: Callable[[Sequence[Array], Array | None], Any],
+    parts: Sequence[Array],
+    share: Array | None,
+    most: int,
+) -> tuple[Any, Any]:
+    """Map over `(batch, blocks, rows, columns)` groups; and the few rows left over."""
+    rows, arrays = parts[0].shape[1], jax.tree.leaves((parts, share))
+    # LAPACK is fastest on aligned columns.
+    block = rows // even_split(rows, most)[0] // _ALIGNMENT * _ALIGNMENT
+    blocks = rows // block
+    block_elements = block * max(map(len, arrays)) * sum(a.shape[2] for a in arrays)
+
+    def group(start: Array, count: int) -> Any:
         def cut(a: Array) -> Array:
-            rows = (
-                slice_rows(a[0], start * block, count * block)[None]
-                if len(a) == 1
-                else lax.dynamic_slice_in_dim(a, start * block, count * block, 1)
-            )
+            if len(a) == 1:
+                rows = slice_rows(a[0], start * block, count * block)
+            else:
+                rows = lax.dynamic_slice_in_dim(a, start * block, count * block, 1)
             return rows.reshape(len(a), count, block, a.shape[2])
 
-        centres = shifts and [shift[:, None] for shift in shifts]
-        own_parts, own_share = jax.tree.map(cut, (parts, share))
-        prepared = _prepare(own_parts, own_share, centres)
-        return jnp.swapaxes(_householder(prepared, batch), 0, 1)
+        result = function(jax.tree.map(cut, parts), jax.tree.map(cut, share))
+        return jax.tree.map(transpose, result)
 
-    def in_groups(elements: int) -> Array:
-        return map_in_pieces(triangles, blocks, max(elements // (batch * block * columns), 2))
-
-    stacked = lax.platform_dependent(
-        cpu=lambda: in_groups(_CPU_CHUNK_ELEMENTS), default=lambda: in_groups(DEVICE_CHUNK_ELEMENTS)
+    results = lax.platform_dependent(
+        cpu=lambda: map_in_pieces(group, blocks, max(_CPU_CHUNK_ELEMENTS // block_elements, 2)),
+        default=lambda: map_in_pieces(group, blocks, DEVICE_CHUNK_ELEMENTS // block_elements),
     )
-    stacked = jnp.swapaxes(stacked, 0, 1).reshape(batch, -1, columns)
-    rest, rest_share = jax.tree.map(lambda a: a[:, blocks * block :], (parts, share))
-    rest = _side_by_side(_prepare(rest, rest_share, shifts), batch)
-    return _factor([jnp.concatenate([stacked, rest], axis=1)], None, None)
+    rest = jax.tree.map(lambda a: a[:, blocks * block :], (parts, share))
+    return jax.tree.map(transpose, results), rest
 
 
 def _gram_schmidt(parts: Sequence[Array], batch: int) -> Array:

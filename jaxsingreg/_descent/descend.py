@@ -232,9 +232,7 @@ def minimise(
         value, gradient = jax.value_and_grad(chart.loss)(chart.origin())
         size = length(gradient)
         entry = History(chart.nll(units), size)
-        history = jax.tree.map(
-            lambda new, old: jnp.where(times >= state.steps, new, old), entry, state.history
-        )
+        history = jax.tree.map(lambda a, new: a.at[state.steps].set(new), state.history, entry)
         best_step = jnp.where(size < state.best, state.steps, state.best_step)
         stalled = (size < _STALL_FACTOR * tolerance) & (state.steps >= best_step + _STALL_STEPS)
         converged = (size < tolerance) | stalled
@@ -289,4 +287,5 @@ def minimise(
             false,
         )
         end = lax.while_loop(lambda state: ~state.done, advance, start)
-    return Chart(problem, end.point, settings.free), end.history, end.steps, end.converged
+    history = jax.tree.map(lambda a: a[jnp.minimum(times, end.steps)], end.history)
+    return Chart(problem, end.point, settings.free), history, end.steps, end.converged

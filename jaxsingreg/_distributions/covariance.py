@@ -84,6 +84,12 @@ def analyse_factor(name: str, value: Any, rank: Any = None) -> Covariance:
     return _analyse(factor, rank, True, cutoff_for(factor), working_dtype(factor))
 
 
+@jax.jit
+def cov_of_factor(factor: Array) -> Array:
+    """`F F'` for a factor with any leading batch axes."""
+    return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)
+
+
 def _explain_failure(name: str, cov: np.ndarray) -> str:
     scale = np.sqrt(np.abs(np.diagonal(cov)).astype(float))
     scale[scale == 0] = scale.max() or 1

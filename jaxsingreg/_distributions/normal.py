@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._core.arithmetic import finite_or_zero, gram, norm, product
+from .._core.arithmetic import finite_or_zero, norm, product
 from .._core.host import host_rule
 from .._core.inputs import Data, as_array, cast, check_finite, cutoff_for, working_dtype
 from .._core.results import check_single, describe
 from .._core.span import Span, excess_off_support
-from .covariance import Covariance, analyse_cov, analyse_factor
+from .covariance import Covariance, analyse_cov, analyse_factor, cov_of_factor
 
 LOG_2PI = math.log(2 * math.pi)
 # A direction that was dropped may be as large as the floor; a point is allowed twice that.
@@ -80,7 +80,7 @@ class SingularNormal(eqx.Module):
     @property
     @host_rule
     def cov(self) -> Float[Array, "*batch p p"]:
-        return _cov(self.factor)
+        return cov_of_factor(self.factor)
 
     @host_rule
     def entropy(self) -> Float[Array, "*batch"]:
@@ -162,11 +162,6 @@ def on_support_or_zero(value: Array, off: Array, failed: Array) -> Array:
 def _as_rows(z: Array, mean: Array) -> tuple[Array, Array, tuple[int, ...]]:
     z, mean = jnp.broadcast_arrays(z, mean)
     return z.reshape(-1, z.shape[-1]), mean.reshape(-1, z.shape[-1]), z.shape[:-1]
-
-
-@jax.jit
-def _cov(factor: Array) -> Array:
-    return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)
 
 
 @jax.jit

@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._core.arithmetic import apply, gram, or_one, power_of_two, transpose
 from .._core.inputs import Rows, as_flag, as_rank, as_resolution, as_rtol, cutoff_for
-from .._core.rank import Pivoted, above_cutoff, as_floor, default_cutoff, near_cutoff, reveal
+from .._core.rank import Pivoted, above_cutoff, as_floor, near_cutoff, reveal
 from .._core.reduce import Triangle, centred
 from .._core.span import Cholesky, Span, cholesky_of, span_of
 from .._core.truncate import Axes, principal_axes, truncated
@@ -30,26 +29,17 @@ def as_options(rank: Any, resolution: Any, rtol: Any, responses: int) -> Options
 
 
 class Layout(NamedTuple):
-    """What is known before tracing: the columns of the triangle and their precision."""
+    """The columns of the triangle, and the precision in which they came."""
 
     regressors: int
     intercept: bool
-    x_cutoff: float
-    y_cutoff: float
+    x_cutoff: Array | float
+    y_cutoff: Array | float
 
     @classmethod
     def of(cls, rows: Rows, intercept: Any) -> "Layout":
         flag = as_flag("intercept", intercept)
         return cls(rows.x.shape[1], flag, cutoff_for(rows.x), cutoff_for(rows.y))
-
-    def at_least(self, x_cutoff: float, y_cutoff: float) -> "Layout":
-        return self._replace(
-            x_cutoff=max(self.x_cutoff, x_cutoff), y_cutoff=max(self.y_cutoff, y_cutoff)
-        )
-
-    def within(self, dtype: np.dtype) -> "Layout":
-        """The layout once the triangle has been rounded to `dtype`."""
-        return self.at_least(default_cutoff(dtype), default_cutoff(dtype))
 
     def cutoffs(self, rtol: Array | None) -> tuple[Array | float, Array | float]:
         if rtol is None:

@@ -15,6 +15,7 @@ from .._core.factor import in_lanes
 from .._core.host import holds_jax, host_rule
 from .._core.inputs import Rows, as_rows, cast, padded, working_dtype
 from .._core.merge import Tiers, combine, merge_tiers, one_tier
+from .._core.rank import default_cutoff
 from .._core.reduce import Triangle, centred, cpu_chunk, reduce_rows
 from .._core.results import check_single, describe
 from .._core.tangents import carried_by, with_rule
@@ -55,7 +56,10 @@ class SufficientStats(eqx.Module):
 
     _tiers: Tiers
     _carriers: Carriers
-    _layout: Layout = eqx.field(static=True)
+    # Not static: a scan's carry may start in float64 on the host and go on in float32.
+    _cutoffs: Array
+    _regressors: int = eqx.field(static=True)
+    _intercept: bool = eqx.field(static=True)
 
     @classmethod
     def from_data(
@@ -94,8 +98,7 @@ class SufficientStats(eqx.Module):
             raise ValueError(
                 f"cannot merge statistics with (n, p, intercept) = {shapes[0]} and {shapes[1]}"
             )
-        layout = self._layout.at_least(other._layout.x_cutoff, other._layout.y_cutoff)
-        return _merge(self, other, layout, working_dtype(self.nobs, other.nobs))
+        return _merge(self, other, working_dtype(self.nobs, other.nobs))
 
     @host_rule
     def fit(
@@ -114,8 +117,7 @@ class SufficientStats(eqx.Module):
 
     def _shape(self) -> tuple[int, int, bool]:
         check_single(self, self._carriers.nobs.ndim)
-        regressors = self._layout.regressors
-        return regressors, len(self._carriers.mean) - regressors, self._layout.intercept
+        return self._regressors, len(self._carriers.mean) - self._regressors, self._intercept
 
 
 @host_rule
@@ -131,24 +133,25 @@ def _from_chunk(x: Any, y: Any, weights: Any, intercept: bool, first_row: int) -
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _from_rows(rows: Rows, layout: Layout, dtype: np.dtype) -> SufficientStats:
     triangle, carriers = compress(cast(rows, dtype), layout)
-    return SufficientStats(one_tier(triangle), carriers, layout)
+    cutoffs = jnp.array(layout[2:], dtype)
+    return SufficientStats(one_tier(triangle), carriers, cutoffs, *layout[:2])
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _merge(
-    a: SufficientStats, b: SufficientStats, layout: Layout, dtype: np.dtype
-) -> SufficientStats:
+@functools.partial(jax.jit, static_argnums=2)
+def _merge(a: SufficientStats, b: SufficientStats, dtype: np.dtype) -> SufficientStats:
     a, b = cast((a, b), dtype)
     both = jax.tree.map(lambda *pair: jnp.stack(pair), a._carriers, b._carriers)
     tiers = merge_tiers(*lax.stop_gradient((a._tiers, b._tiers)))
-    return SufficientStats(tiers, pool(both, layout.intercept), layout.within(dtype))
+    cutoffs = jnp.maximum(a._cutoffs, b._cutoffs).clip(min=default_cutoff(dtype))
+    return SufficientStats(tiers, pool(both, a._intercept), cutoffs, a._regressors, a._intercept)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _fit(stats: SufficientStats, options: Options, dtype: np.dtype) -> Fit:
     stats, options = cast((stats, options), dtype)
     triangle = combine(lax.stop_gradient(stats._tiers.triangles))
-    return fit_compressed(triangle, stats._carriers, options, stats._layout.within(dtype))
+    layout = Layout(stats._regressors, stats._intercept, stats._cutoffs[0], stats._cutoffs[1])
+    return fit_compressed(triangle, stats._carriers, options, layout)
 
 
 def compress(rows: Rows, layout: Layout) -> tuple[Triangle, Carriers]:
@@ -194,14 +197,20 @@ def pool(parts: Carriers, intercept: bool) -> Carriers:
 
 
 def fit_compressed(triangle: Triangle, carriers: Carriers, options: Options, layout: Layout) -> Fit:
-    def kernel(triangle: Triangle, options: Options, _carriers: Carriers) -> Estimate:
-        triangle, options = broadcast_lanes(jax.tree.map(in_lanes, (triangle, options)))
-        return solve(triangle, options, layout)
+    """Solve one triangle. Its cutoffs rise to those of its dtype, if it has been rounded."""
+    dtype = triangle.factor.dtype
+    cutoffs = lax.stop_gradient(jnp.array(layout[2:], dtype).clip(min=default_cutoff(dtype)))
+    layout = layout._replace(x_cutoff=cutoffs[0], y_cutoff=cutoffs[1])
+
+    def kernel(triangle: Triangle, options: Options, cutoffs: Array, _: Carriers) -> Estimate:
+        arguments = broadcast_lanes(jax.tree.map(in_lanes, (triangle, options, cutoffs)))
+        triangle, options, cutoffs = arguments
+        return solve(triangle, options, layout._replace(x_cutoff=cutoffs[:1], y_cutoff=cutoffs[1:]))
 
     columns = triangle.factor.shape[1]
     # The carriers go in so that a JAX which has lost our rules raises; see `tangents`.
     estimate = run_kernel(
-        kernel, triangle, options, carriers, cpu_chunk=cpu_chunk(columns, columns)
+        kernel, triangle, options, cutoffs, carriers, cpu_chunk=cpu_chunk(columns, columns)
     )
     scale = or_one(estimate.scale)
     cov = _rescaled(carriers.cov, lax.stop_gradient(carriers.scale), scale)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from .._core.batching import even_split
-from .._core.host import is_traced
+from .._core.host import is_traced, refuse_seed
 from .._core.inputs import as_count, as_flag
 from .._core.mesh import as_mesh, as_on_each_device, gathered, on_each_device
 from .summary import Tally, pool, summarise, tally_values
@@ -81,6 +81,7 @@ def monte_carlo(
     Interrupted
         On Ctrl-C, holding the replicates that were finished.
     """
+    refuse_seed(key)
     replicates = as_count("replicates", replicates)
     if replicates > MAX_REPLICATES:
         raise ValueError(

@@ -27,6 +27,7 @@ from .._core.inputs import (
     check_width,
     working_dtype,
 )
+from .._core.rank import default_cutoff
 from .._core.reduce import Triangle
 from .._core.results import check_single, describe
 from .._distributions.covariance import analyse_factor
@@ -213,5 +214,5 @@ def _sample_fit(
         offset = jnp.where(offset == 0, 0, offset * jnp.nan)
     shift = jnp.concatenate([x_shift, apply(coef, x_shift) + offset])
     triangle = Triangle(jnp.concatenate([pad_to(x, side), y], axis=1), shift, nobs, rows)
-    layout = layout._replace(y_cutoff=0.0).within(dtype)
+    layout = layout._replace(y_cutoff=default_cutoff(dtype))
     return fit_compressed(triangle, carriers_of(triangle, layout.intercept), options, layout)

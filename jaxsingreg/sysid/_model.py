@@ -1,6 +1,5 @@
 """A linear state-space model whose noise may be singular."""
 
-import functools
 import math
 import numbers
 from typing import Any
@@ -12,27 +11,24 @@ import numpy as np
 from jax import Array
 from jaxtyping import Complex, Float
 
-from .._core.arithmetic import gram, product, safe_sqrt
 from .._core.host import host_rule
 from .._core.inputs import (
     Data,
-    as_array,
     as_columns,
     as_count,
     as_flag,
     as_resolution,
     as_rtol,
     as_vector,
-    cast,
-    check_finite,
     cutoff_for,
     working_dtype,
 )
 from .._core.results import check_single, describe
-from .._distributions.covariance import analyse_cov
+from .._distributions.covariance import cov_of_factor
 from . import _dynamics
 from ._dynamics import Parameters
 from ._kalman import Filtered, Innovations, recursion_cutoff, run_filter, steady_state
+from ._matrices import as_parameters, start_factor
 from ._records import check_complete, check_length
 
 
@@ -90,7 +86,7 @@ class StateSpace(eqx.Module):
         state_offset: Any = 0,
         output_offset: Any = 0,
     ) -> None:
-        self._store(_parameters((A, B, C, D), (state_offset, output_offset), cov=cov))
+        self._store(as_parameters((A, B, C, D), (state_offset, output_offset), cov=cov))
 
     @classmethod
     def from_factor(
@@ -108,7 +104,7 @@ class StateSpace(eqx.Module):
 
         `factor` is `(n + p, k)` for any `k`. It resolves smaller noise than a covariance.
         """
-        return cls._assemble(_parameters((A, B, C, D), (state_offset, output_offset), factor))
+        return cls._assemble(as_parameters((A, B, C, D), (state_offset, output_offset), factor))
 
     @classmethod
     def from_innovations(
@@ -128,7 +124,7 @@ class StateSpace(eqx.Module):
         This is equation (16) of Kuntz and Rawlings.
         """
         offsets = (state_offset, output_offset)
-        return cls._assemble(_parameters((A, B, C, D), offsets, cov=cov, gain=gain))
+        return cls._assemble(as_parameters((A, B, C, D), offsets, cov=cov, gain=gain))
 
     @classmethod
     def _assemble(cls, parameters: Parameters) -> "StateSpace":
@@ -144,7 +140,7 @@ class StateSpace(eqx.Module):
     @host_rule
     def cov(self) -> Float[Array, "*batch n+p n+p"]:
         """The joint covariance of `(w, v)`."""
-        return _joint_cov(self.cov_factor)
+        return cov_of_factor(self.cov_factor)
 
     @property
     def Q(self) -> Float[Array, "*batch n n"]:
@@ -236,7 +232,7 @@ class StateSpace(eqx.Module):
         model, outputs, inputs = self._record(outputs, inputs)
         dtype, start = self._dtype(outputs, inputs), self._start(x0)
         if x0_cov is not None:
-            factor = _start_factor(x0_cov, len(start))
+            factor = start_factor(x0_cov, len(start))
         else:
             factor = _diagonal(self.x0_std, x0 is None)
         steps = as_resolution(0 if resolution is None else resolution, outputs.shape[1])
@@ -369,86 +365,6 @@ def _series(name: str, value: Any, columns: int) -> Data:
     return series
 
 
-def _matrix(name: str, value: Any, rows: int | None, columns: int | None) -> Data:
-    """A finite matrix, also from a scalar or a vector. `None` allows any size."""
-    given = as_array(name, value)
-    matrix = given
-    if given.ndim < 2:
-        is_row = rows == 1 or (rows is None and columns is not None)
-        matrix = given.reshape((1, -1) if is_row else (-1, 1))
-    wanted = (rows, columns)
-    if matrix.ndim != 2 or any(
-        a not in (None, b) for a, b in zip(wanted, matrix.shape, strict=True)
-    ):
-        shape = ", ".join("any" if size is None else str(size) for size in wanted)
-        hint = "; use jax.vmap for a batch" if matrix.ndim > 2 else ""
-        raise ValueError(f"{name} has shape {given.shape}, but must be ({shape}){hint}")
-    check_finite(name, matrix)
-    return matrix
-
-
-def _is_zero(value: Any) -> bool:
-    return value is None or (isinstance(value, int | float) and value == 0)
-
-
-@host_rule
-def _parameters(
-    matrices: tuple, offsets: tuple, factor: Any = None, cov: Any = None, gain: Any = None
-) -> Parameters:
-    a, b, c, d = matrices
-    n = len(_matrix("A", a, None, None))
-    nothing = functools.partial(np.zeros, dtype=np.float32)
-    a = _matrix("A", a, n, n)
-    b = nothing((n, 0)) if b is None else _matrix("B", b, n, None)
-    c = nothing((0, n)) if c is None else _matrix("C", c, None, n)
-    p, m = len(c), b.shape[1]
-    d = nothing((p, m)) if _is_zero(d) else _matrix("D", d, p, m)
-    if factor is not None:
-        factor = _matrix("factor", factor, n + p, None)
-    elif gain is None:
-        name = "cov (of w and v together)"
-        factor = analyse_cov("cov", _matrix(name, cov, n + p, n + p)).factor
-    else:
-        gain, factor = (
-            _matrix("gain", gain, n, p),
-            analyse_cov("cov", _matrix("cov", cov, p, p)).factor,
-        )
-    constants = [
-        nothing(size) if _is_zero(value) else as_vector(name, value, size)
-        for name, value, size in zip(
-            ("state_offset", "output_offset"), offsets, (n, p), strict=True
-        )
-    ]
-    parts = (a, b, c, d, factor, *constants, nothing(n), nothing(n), nothing((n, p)))
-    return _in_one_dtype(Parameters._make(parts), gain, working_dtype(a, b, c, d, factor))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _in_one_dtype(model: Parameters, gain: Array | None, dtype: np.dtype) -> Parameters:
-    model, gain = cast((model, gain), dtype)
-    factor = model.cov_factor
-    if gain is not None:
-        factor = jnp.concatenate([product(gain, factor), factor])
-    return model._replace(
-        cov_factor=factor if factor.shape[1] else jnp.zeros((len(factor), 1), dtype)
-    )
-
-
-def _start_factor(value: Any, n: int) -> Data:
-    cov = as_array("x0_cov", value)
-    if cov.ndim:
-        return analyse_cov("x0_cov", _matrix("x0_cov", cov, n, n)).factor
-    if isinstance(cov, np.ndarray) and not 0 <= cov < np.inf:
-        raise ValueError(f"x0_cov is {value}, but a variance must be finite and not negative")
-    variances = jnp.repeat(jnp.asarray(cov), n)
-    return jnp.diag(jnp.where(variances < 0, jnp.nan, safe_sqrt(variances)))
-
-
 @jax.jit
 def _diagonal(std: Array, wanted: Array | bool) -> Array:
     return jnp.diag(jnp.where(wanted, std, 0))
-
-
-@jax.jit
-def _joint_cov(factor: Array) -> Array:
-    return jnp.vectorize(lambda f: gram(f.T), signature="(p,k)->(p,p)")(factor)
