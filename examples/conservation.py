@@ -34,7 +34,7 @@ def reactor(seed: int, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def train(model: Any, loss: Callable[[Any], jax.Array], steps: int) -> Any:
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, steps))
 
     @eqx.filter_jit
     def step(model: Any, state: optax.OptState) -> tuple[Any, optax.OptState]:
@@ -68,7 +68,7 @@ def compare(steps: int) -> tuple[Score, Score]:
         cov = model[2] @ model[2].T + JITTER * jnp.eye(3)
         return -jax.scipy.stats.multivariate_normal.logpdf(y, predict(model, x), cov).mean()
 
-    usual = (features, eqx.nn.Linear(FEATURES + 3, 3, key=last_key), jnp.eye(3))
+    usual = (features, eqx.nn.Linear(FEATURES + 3, 3, key=last_key), 0.1 * jnp.eye(3))
     usual = train(usual, jittered_loss, steps)
     return score(head.freeze(x, y).predict(new_x).mean), score(predict(usual, new_x))
 

@@ -16,8 +16,10 @@ from .factor import MIN_LANES, gram_schmidt_triangle, in_lanes, inverse_length
 
 # Rounding grows with the length of a sum, so long columns are factored in blocks.
 _BLOCK_ROWS = 1400
-_BLOCK_ROWS_PER_COLUMN = 24
+_BLOCK_ROWS_PER_COLUMN = 32
 _ALIGNMENT = 8
+# jax 0.10 calls SciPy's OpenBLAS, whose threads fight XLA's on larger blocks than this.
+_UNTHREADED_ELEMENTS = 8192
 # Sums this short need no mixing. LAPACK keeps several partial sums, so its are longer.
 _UNMIXED_ROWS = 24
 _UNMIXED_LAPACK_ROWS = 104
@@ -173,7 +175,7 @@ def _mix(rows: Array, harmless: int) -> Array:
     *batch, count, columns = rows.shape
     if count <= harmless:
         return rows
-    pairs = -(-count // 2)
+    pairs = count // 2
     angle = 2 * np.pi * (np.arange(1, pairs + 1) ** 2 * math.sqrt(2) % 1)
     cos, sin = np.cos(angle), np.sin(angle)
     shape = (*[1] * len(batch), pairs, 2, 1)
@@ -181,9 +183,10 @@ def _mix(rows: Array, harmless: int) -> Array:
         np.stack(column, 1).reshape(shape).astype(rows.dtype)
         for column in ((cos, -sin), (sin, cos))
     )
-    rows = pad_to(rows, *batch, 2 * pairs).reshape(*batch, pairs, 2, columns)
-    mixed = rows[..., :1, :] * first + rows[..., 1:, :] * second
-    return mixed.reshape(*batch, 2 * pairs, columns)
+    paired = rows[..., : 2 * pairs, :].reshape(*batch, pairs, 2, columns)
+    mixed = paired[..., :1, :] * first + paired[..., 1:, :] * second
+    mixed = mixed.reshape(*batch, 2 * pairs, columns)
+    return jnp.concatenate([mixed, rows[..., 2 * pairs :, :]], axis=-2)
 
 
 def _householder(parts: Sequence[Array], batch: int) -> Array:
@@ -208,6 +211,9 @@ def _householder(parts: Sequence[Array], batch: int) -> Array:
 
 
 def _block_rows(columns: int) -> int:
+    unthreaded = _UNTHREADED_ELEMENTS // columns
+    if jax.__version_info__ < (0, 11) and 4 * columns <= unthreaded < _BLOCK_ROWS:
+        return unthreaded
     return max(_BLOCK_ROWS, _BLOCK_ROWS_PER_COLUMN * columns)
 
 

@@ -23,7 +23,7 @@ from .trial import Trial
 
 MAX_REPLICATES = 2**31
 # On a CPU, batches that stay in the cache are the fastest.
-_CPU_BATCH_BYTES = 2**24
+_CPU_BATCH_BYTES = 48 * 2**20
 # float32 counts exactly up to 2**24, and a batch bounds the wait after Ctrl-C.
 _MAX_BATCH = 2**20
 _QUIET_SECONDS = 2

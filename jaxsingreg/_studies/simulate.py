@@ -104,6 +104,8 @@ def _simulate(
     key: Array, x: Array, coef: Array, offsets: list[Array], factor: Array, dtype: np.dtype
 ) -> Array:
     x, coef, offsets, factor = cast((x, coef, offsets, factor), dtype)
+    # XLA would otherwise draw a random x twice: once for the product, once for the fit.
+    x = jax.lax.optimization_barrier(x)
     draws = jax.random.normal(key, (len(x), factor.shape[1]), dtype)
     return product(x, coef.T) + jnp.stack(offsets).sum(0, keepdims=True) + product(draws, factor.T)
 
