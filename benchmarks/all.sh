@@ -6,4 +6,6 @@ cd "$(dirname "$0")/.."
 export XLA_PYTHON_CLIENT_PREALLOCATE=false
 python -m pytest -q -n auto --maxprocesses 12
 tested=$?
-python -m benchmarks --rounds 2 && exit "$tested"
+python -m benchmarks --dtype float64 --rounds 1 &&
+  python -m benchmarks fit gradient --dtype float32 --rounds 1 &&
+  exit "$tested"
