@@ -25,6 +25,7 @@ def _libraries_promote_freely():
 
 
 @pytest.mark.usefixtures("x64_off")
+@pytest.mark.optimised
 def test_network_learns_a_system_with_a_conservation_law():
     ours, jittered = conservation.compare(steps=400)
     assert ours.error < 0.5 * conservation.NOISE
