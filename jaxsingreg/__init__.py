@@ -1,5 +1,9 @@
 """Regression when the noise covariance may be singular."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from . import eiv, nn, sysid
 from ._descent.descend import Descent, descend
 from ._descent.verify import Verification, verify
@@ -13,6 +17,10 @@ from ._regression.status import Status
 from ._studies.monte_carlo import Interrupted, monte_carlo
 from ._studies.simulate import FixedDesign, System, random_system, simulate
 from ._studies.summary import Summary
+
+if TYPE_CHECKING:
+    from . import estimator as estimator
+    from . import plot as plot
 
 __all__ = [
     "Descent",
@@ -38,3 +46,10 @@ __all__ = [
     "sysid",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need extras, so they load on first use.
+    if name in ("estimator", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
