@@ -211,6 +211,13 @@ def as_rtol(rtol: Any) -> Data | None:
     return array
 
 
+def as_level(level: Any) -> Data:
+    array = as_array("level", level)
+    if array.shape != () or not (is_traced(array) or 0 < float(array) < 1):
+        raise ValueError(f"level is {level}, but must be a number between 0 and 1, such as 0.95")
+    return array
+
+
 def cast(tree: Any, dtype: np.dtype) -> Any:
     """Every floating leaf in `dtype`."""
     return jax.tree.map(

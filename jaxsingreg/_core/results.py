@@ -1,14 +1,16 @@
 """What the result classes share."""
 
 import textwrap
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from .host import is_traced
+
+T = TypeVar("T")
 
 _MOST_VALUES_SHOWN = 36
 _MEMBERS_SHOWN = 10
@@ -35,6 +37,13 @@ def check_single(result: Any, batch_axes: int) -> None:
             f"this {name} is a batch; map the call over it with jax.vmap, or pick one "
             "member with jax.tree.map(lambda a: a[i], ...)"
         )
+
+
+def each_member(function: Callable[[Any], T], result: Any, batch_axes: int) -> T:
+    """`function(result)`, mapped over the axes that a batched result has in front."""
+    for _ in range(batch_axes):
+        function = jax.vmap(function)
+    return function(result)
 
 
 def raise_on_flags(status: ArrayLike, advice_for: Mapping[Any, str]) -> None:

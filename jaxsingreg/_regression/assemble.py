@@ -8,16 +8,18 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arithmetic import apply, gram, or_one, pad_to, product, safe_sqrt, symmetric
+from .._core.arithmetic import apply, gram, indices, or_one, pad_to, product, safe_sqrt, symmetric
 from .._core.inputs import blank_where
 from .._core.rank import direction_sizes
 from .._core.span import differentiable_cholesky, differentiable_span, span_motion
 from .._core.tangents import carried_by, with_rule
 from .._core.truncate import differentiable_sizes, leading_part
+from .._distributions.normal import FLOORS_ALLOWED
 from .design import Solution
 from .moments import Moments, ResidualCov
 from .result import Fit
 from .solve import Estimate, Layout, Options, noise_floor, yardstick
+from .uncertainty import Sampling
 
 
 def assemble(
@@ -74,8 +76,39 @@ def assemble(
         _logpdet=span.logpdet,
         _whitener=span.whitener,
         _floor=lax.stop_gradient(floor),
+        _sampling=_sampling(estimate, solution.whitener, x_mean, options, layout),
     )
     return blank_where(estimate.failed, fit)
+
+
+def _sampling(
+    estimate: Estimate, whitener: Array, x_mean: Array, options: Options, layout: Layout
+) -> Sampling:
+    regressors, scale = layout.regressors, or_one(estimate.scale)
+    options, cutoffs = lax.stop_gradient((options, layout.cutoffs(options.rtol)))
+    # An all-zero column has no scale of its own, and any will do.
+    floor = noise_floor(scale, estimate.basic.coef, layout, options.rtol)
+    measure = yardstick(floor, estimate.spread[regressors:], estimate.freedom, options.resolution)
+    unit = FLOORS_ALLOWED * floor
+    rounding = jnp.zeros_like(floor)
+    if options.resolution is not None:
+        rounding = jnp.where(options.resolution > 0, measure, 0)
+    if estimate.axes is not None:
+        # The cut lies in the gap between the last direction kept and the first dropped.
+        sizes, rank = estimate.axes.sizes, estimate.span.rank
+        is_kept = indices(len(sizes), 1) < rank
+        dropped = jnp.where(is_kept, 0, sizes).max()
+        kept = jnp.where(is_kept, sizes, jnp.inf).min()
+        unit = jnp.maximum(unit, measure * jnp.sqrt(dropped * jnp.minimum(kept, 4 * dropped)))
+    return Sampling(
+        whitener=pad_to(whitener, regressors, regressors),
+        x_mean=x_mean,
+        x_floor=cutoffs[0] * scale[:regressors],
+        rounding=rounding,
+        unit=jnp.maximum(unit, rounding),
+        slack=1 / jnp.sqrt(or_one(estimate.freedom)),
+        intercept=layout.intercept,
+    )
 
 
 def _solution_tangent(solution: Solution, d_cov: Array, scale: Array) -> Solution:

@@ -1,22 +1,25 @@
 """The result of a fit."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .._core.arithmetic import product
+from .._core.arithmetic import or_one, product
 from .._core.host import host_rule
-from .._core.inputs import Data, as_columns, cast, check_finite, working_dtype
-from .._core.results import check_single, describe, raise_on_flags
+from .._core.inputs import Data, as_columns, as_level, cast, check_finite, working_dtype
+from .._core.results import check_single, describe, each_member, raise_on_flags
 from .._core.span import Span
 from .._distributions.covariance import Covariance
 from .._distributions.normal import SingularNormal
 from .status import ADVICE
+from .uncertainty import Errors, Sampling
 
 
 class Fit(eqx.Module):
@@ -64,6 +67,7 @@ class Fit(eqx.Module):
     _logpdet: Array = eqx.field(repr=False)
     _whitener: Array = eqx.field(repr=False)
     _floor: Array = eqx.field(repr=False)
+    _sampling: Sampling = eqx.field(repr=False)
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:
@@ -92,6 +96,76 @@ class Fit(eqx.Module):
         predicted, y = cast((predicted, y), working_dtype(predicted, y))
         return y - predicted
 
+    @property
+    @host_rule
+    def dof(self) -> Float[Array, "*batch"]:
+        """The residual degrees of freedom, `nobs - x_rank`."""
+        return _dof(self.nobs, self.x_rank)
+
+    @property
+    @host_rule
+    def unbiased_cov(self) -> Float[Array, "*batch p p"]:
+        """The noise covariance with divisor `dof`."""
+        return _unbiased(self.cov, self.nobs, self.dof)
+
+    @property
+    @host_rule
+    def aic(self) -> Float[Array, "*batch"]:
+        """Akaike's criterion, with `rank * x_rank + rank (rank + 1) / 2` parameters.
+
+        It is comparable only at equal rank, which `jaxsingreg.compare` checks.
+        """
+        return criteria(self.nll, self._parameters(), self.nobs)[0]
+
+    @property
+    @host_rule
+    def bic(self) -> Float[Array, "*batch"]:
+        """Schwarz's criterion, with the parameters of `aic`."""
+        return criteria(self.nll, self._parameters(), self.nobs)[1]
+
+    @host_rule
+    def stderr(self) -> Float[Array, "*batch p n"]:
+        """Standard errors of `coef`, with divisor `dof`.
+
+        They are zero for a response without noise, and NaN for a coefficient that
+        collinear regressors leave undetermined.
+        """
+        return _stderr(self, False)
+
+    @host_rule
+    def intercept_stderr(self) -> Float[Array, "*batch p"]:
+        """Standard errors of `intercept`; zeros if none was fitted."""
+        return _stderr(self, True)
+
+    @host_rule
+    def conf_int(self, level: float | Array = 0.95) -> Float[Array, "*batch p n 2"]:
+        """The lower and upper ends of t intervals for `coef`."""
+        return _conf_int(self, as_level(level), False)
+
+    @host_rule
+    def intercept_conf_int(self, level: float | Array = 0.95) -> Float[Array, "*batch p 2"]:
+        """The lower and upper ends of t intervals for `intercept`."""
+        return _conf_int(self, as_level(level), True)
+
+    @host_rule
+    def pvalues(self) -> Float[Array, "*batch p n"]:
+        """Two-sided t tests that each coefficient is zero; 1 or 0 without noise."""
+        return _pvalues(self, False)
+
+    @host_rule
+    def intercept_pvalues(self) -> Float[Array, "*batch p"]:
+        """Two-sided t tests that each intercept is zero."""
+        return _pvalues(self, True)
+
+    @host_rule
+    def prediction_interval(self, x: Any, level: float | Array = 0.95) -> Float[Array, "N p 2"]:
+        """Intervals that hold each new response at each row of `x` with chance `level`.
+
+        They are NaN at a row that breaks a collinearity of the fitted regressors.
+        """
+        x = self._rows("x", x, self.coef.shape[-1])
+        return _prediction_interval(self, x, as_level(level), working_dtype(self.coef, x))
+
     def check(self) -> "Fit":
         """Raise `ValueError` with cause, remedy and batch members if a flag is raised.
 
@@ -102,6 +176,12 @@ class Fit(eqx.Module):
 
     def __repr__(self) -> str:
         return describe(self, "rank", "x_rank", "nobs", "nll", "status", "coef", "intercept", "cov")
+
+    def _parameters(self) -> Array:
+        return self.rank * self.x_rank + self.rank * (self.rank + 1) // 2
+
+    def _errors(self) -> Errors:
+        return Errors.of(self._sampling, self.coef_null_space, self.cov_factor, self.nobs, self.dof)
 
     def _rows(self, name: str, value: Any, columns: int) -> Data:
         check_single(self, self.coef.ndim - 2)
@@ -119,3 +199,61 @@ class Fit(eqx.Module):
 def _predict(coef: Array, intercept: Array, x: Array, dtype: np.dtype) -> Array:
     coef, intercept, x = cast((coef, intercept, x), dtype)
     return product(x, coef.T) + intercept[None]
+
+
+@jax.jit
+def _dof(nobs: Array, x_rank: Array) -> Array:
+    return nobs - x_rank.astype(nobs.dtype)
+
+
+@jax.jit
+def _unbiased(cov: Array, nobs: Array, dof: Array) -> Array:
+    return cov * jnp.where(dof > 0, nobs / or_one(dof), jnp.nan)[..., None, None]
+
+
+@jax.jit
+def criteria(nll: Array, parameters: Array, nobs: Array) -> tuple[Array, Array]:
+    """AIC and BIC."""
+    parameters = parameters.astype(nll.dtype)
+    return 2 * nll + 2 * parameters, 2 * nll + jnp.log(nobs) * parameters
+
+
+def _terms(fit: Fit, constant: bool) -> tuple[Array, Array]:
+    """The `(p, terms)` slopes or intercept, and the rows of weights that pick them."""
+    eye = jnp.eye(fit.coef.shape[1] + 1, dtype=fit.coef.dtype)
+    return (fit.intercept[:, None], eye[-1:]) if constant else (fit.coef, eye[:-1])
+
+
+def _for_terms(
+    statistic: Callable[[Errors, Array, Array], Array], fit: Fit, constant: bool
+) -> Array:
+    def single(fit: Fit) -> Array:
+        result = statistic(fit._errors(), *_terms(fit, constant))
+        return result[:, 0] if constant else result
+
+    return each_member(single, fit, fit.rank.ndim)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _stderr(fit: Fit, constant: bool) -> Array:
+    return _for_terms(lambda errors, _, rows: errors.stderr(rows), fit, constant)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pvalues(fit: Fit, constant: bool) -> Array:
+    return _for_terms(Errors.pvalues, fit, constant)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _conf_int(fit: Fit, level: Array, constant: bool) -> Array:
+    def interval(errors: Errors, values: Array, rows: Array) -> Array:
+        return errors.interval(values, errors.stderr(rows), level.astype(values.dtype))
+
+    return _for_terms(interval, fit, constant)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _prediction_interval(fit: Fit, x: Array, level: Array, dtype: np.dtype) -> Array:
+    fit, x, level = cast((fit, x, level), dtype)
+    errors, rows = fit._errors(), jnp.pad(x, ((0, 0), (0, 1)), constant_values=1)
+    return errors.interval(fit.predict(x), errors.stderr(rows, new_draw=True).T, level)
