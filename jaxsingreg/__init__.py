@@ -10,6 +10,10 @@ from ._descent.verify import Verification, verify
 from ._distributions.likelihood import logpdet, nll
 from ._distributions.matrix_normal import SingularMatrixNormal
 from ._distributions.normal import SingularNormal
+from ._inference.comparison import Comparison, compare
+from ._inference.hypothesis import Hypothesis, linear_hypothesis
+from ._inference.outcomes import FTest, LikelihoodRatio
+from ._inference.restricted import RestrictedFit, fit_restricted
 from ._regression.fit import fit
 from ._regression.result import Fit
 from ._regression.stats import SufficientStats
@@ -23,10 +27,15 @@ if TYPE_CHECKING:
     from . import plot as plot
 
 __all__ = [
+    "Comparison",
     "Descent",
+    "FTest",
     "Fit",
     "FixedDesign",
+    "Hypothesis",
     "Interrupted",
+    "LikelihoodRatio",
+    "RestrictedFit",
     "SingularMatrixNormal",
     "SingularNormal",
     "Status",
@@ -34,9 +43,12 @@ __all__ = [
     "Summary",
     "System",
     "Verification",
+    "compare",
     "descend",
     "eiv",
     "fit",
+    "fit_restricted",
+    "linear_hypothesis",
     "logpdet",
     "monte_carlo",
     "nll",

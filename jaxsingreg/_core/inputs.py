@@ -1,7 +1,7 @@
 """Turn what users hold into arrays, and refuse what cannot be right."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from .rank import default_cutoff
 
 MAX_COLUMNS = 20_000
 
+T = TypeVar("T")
 Data = Array | np.ndarray
 
 
@@ -166,6 +167,17 @@ def as_coef(value: Any, rows: Rows) -> Data:
     return coef
 
 
+def as_weight_rows(name: str, value: Any, widths: dict[int, str], least: int = 1) -> Data:
+    """Finite rows of one of the named `widths`, where one dimension means one row."""
+    array = as_array(name, value)
+    rows = array[None] if array.ndim == 1 else array
+    if rows.ndim != 2 or rows.shape[1] not in widths or len(rows) < least:
+        allowed = " or ".join(f"{label} = {width}" for width, label in widths.items())
+        raise ValueError(f"{name} has shape {array.shape}, but needs rows of {allowed} weights")
+    check_finite(name, rows)
+    return rows
+
+
 def as_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, not {value!r}")
@@ -225,7 +237,7 @@ def cast(tree: Any, dtype: np.dtype) -> Any:
     )
 
 
-def blank_where(failed: Array, tree: Any) -> Any:
+def blank_where(failed: Array, tree: T) -> T:
     """NaN in every floating leaf if `failed`. No derivative passes through a failure."""
     return jax.tree.map(
         lambda a: jnp.where(failed, jnp.nan, a) if jnp.issubdtype(a.dtype, jnp.floating) else a,

@@ -2,11 +2,15 @@
 
 import textwrap
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import Bool
 
 from .host import is_traced
 
@@ -14,6 +18,32 @@ T = TypeVar("T")
 
 _MOST_VALUES_SHOWN = 36
 _MEMBERS_SHOWN = 10
+
+
+class Flagged(eqx.Module):
+    """A result with a status in each batch member."""
+
+    status: eqx.AbstractVar[Array]
+    _advice: ClassVar[Mapping[Any, str]]
+
+    @property
+    def ok(self) -> Bool[Array, "*batch"]:
+        """Whether no flag is raised."""
+        return self.status == 0
+
+    def check(self) -> Self:
+        """Raise `ValueError` with cause, remedy and batch members if a flag is raised.
+
+        Call it outside `jax.jit`. Returns the result itself.
+        """
+        raise_on_flags(self.status, self._advice)
+        return self
+
+
+def status_of(flags: Mapping[Any, Any]) -> Array:
+    """The sum of the flags whose condition holds."""
+    raised = (jnp.where(holds, jnp.int32(flag), 0) for flag, holds in flags.items())
+    return sum(raised, jnp.int32(0))
 
 
 def describe(result: Any, *fields: str) -> str:

@@ -69,24 +69,28 @@ def span_of(
         lambda: _pivot_by_units(pivoted, floor, rounding, carried),
         (rows, carried, position),
     )
+    span = span_of_triangle(Pivoted(rows * floor[None], position, rank))
+    return span, product(span.whitener, right)
 
-    # Each row now leads with about its largest entry, so dividing by that leaves a well
-    # conditioned matrix, and reflecting onto the pivots keeps small entries accurate.
-    rows = rows * floor[None]
+
+def span_of_triangle(pivoted: Pivoted) -> Span:
+    """The span of `rows' rows`, for rows that lead with about their largest entry."""
+    # Dividing by that entry leaves a well conditioned matrix, and reflecting onto the
+    # pivots keeps small entries accurate.
+    rows, position, rank = pivoted
     peak = or_one(jnp.abs(rows).max(1, initial=0))[:, None]
     basis, upper = complete_qr(take_rows(transpose(rows / peak), invert_order(position)))
     basis = take_rows(basis, position)
     steps, columns = rows.shape[:2]
     whitener = transpose(solve_leading(upper, transpose(basis)[:steps], rank) / peak)
     sizes = or_one(keep_leading(jnp.abs(diagonal(upper)) * peak[:, 0], rank))
-    span = Span(
+    return Span(
         rank=rank,
         logpdet=2 * jnp.log(sizes).sum(0),
         whitener=whitener,
         support=keep_leading(basis, rank, axis=1),
         relations=keep_leading(transpose(basis)[::-1], columns - rank),
     )
-    return span, product(whitener, right)
 
 
 def _pivot_by_units(

@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from .._core.arithmetic import or_one, product
+from .._core.arithmetic import or_one
 from .._core.host import host_rule
-from .._core.inputs import Data, as_columns, as_level, cast, check_finite, working_dtype
-from .._core.results import check_single, describe, each_member, raise_on_flags
+from .._core.inputs import as_level, cast, working_dtype
+from .._core.results import describe, each_member
 from .._core.span import Span
 from .._distributions.covariance import Covariance
 from .._distributions.normal import SingularNormal
-from .status import ADVICE
+from .linear import Linear
 from .uncertainty import Errors, Sampling
 
 
-class Fit(eqx.Module):
+class Fit(Linear):
     """The maximum-likelihood estimate of `y = coef @ x + intercept + e`.
 
     Shapes do not depend on the ranks: a basis is padded with zeros, used vectors first.
@@ -48,7 +48,7 @@ class Fit(eqx.Module):
         Each noise direction's size over its cutoff, largest first. Unless `rank` was
         given, those above 1 are kept.
     status
-        Flags of `Status`.
+        Flags of `Status`. Collinear regressors raise none.
     """
 
     coef: Float[Array, "*batch p n"]
@@ -70,31 +70,11 @@ class Fit(eqx.Module):
     _sampling: Sampling = eqx.field(repr=False)
 
     @property
-    def ok(self) -> Bool[Array, "*batch"]:
-        """Whether no flag is raised. Collinear regressors raise none."""
-        return self.status == 0
-
-    @property
     def noise(self) -> SingularNormal:
         """The fitted distribution of `e`."""
         span = Span(self.rank, self._logpdet, self._whitener, self.support, self.relations)
         covariance = Covariance(self.cov_factor, span, self._floor)
         return SingularNormal._assemble(0 * self._floor, covariance)
-
-    @host_rule
-    def predict(self, x: Any) -> Float[Array, "N p"]:
-        """The mean of `y` for each row of `x`."""
-        x = self._rows("x", x, self.coef.shape[-1])
-        return _predict(self.coef, self.intercept, x, working_dtype(self.coef, x))
-
-    @host_rule
-    def residuals(self, x: Any, y: Any) -> Float[Array, "N p"]:
-        """`y - predict(x)`."""
-        predicted, y = self.predict(x), self._rows("y", y, self.coef.shape[-2])
-        if len(y) != len(predicted):
-            raise ValueError(f"x has {len(predicted)} rows but y has {len(y)}")
-        predicted, y = cast((predicted, y), working_dtype(predicted, y))
-        return y - predicted
 
     @property
     @host_rule
@@ -107,21 +87,6 @@ class Fit(eqx.Module):
     def unbiased_cov(self) -> Float[Array, "*batch p p"]:
         """The noise covariance with divisor `dof`."""
         return _unbiased(self.cov, self.nobs, self.dof)
-
-    @property
-    @host_rule
-    def aic(self) -> Float[Array, "*batch"]:
-        """Akaike's criterion, with `rank * x_rank + rank (rank + 1) / 2` parameters.
-
-        It is comparable only at equal rank, which `jaxsingreg.compare` checks.
-        """
-        return criteria(self.nll, self._parameters(), self.nobs)[0]
-
-    @property
-    @host_rule
-    def bic(self) -> Float[Array, "*batch"]:
-        """Schwarz's criterion, with the parameters of `aic`."""
-        return criteria(self.nll, self._parameters(), self.nobs)[1]
 
     @host_rule
     def stderr(self) -> Float[Array, "*batch p n"]:
@@ -166,14 +131,6 @@ class Fit(eqx.Module):
         x = self._rows("x", x, self.coef.shape[-1])
         return _prediction_interval(self, x, as_level(level), working_dtype(self.coef, x))
 
-    def check(self) -> "Fit":
-        """Raise `ValueError` with cause, remedy and batch members if a flag is raised.
-
-        Call it outside `jax.jit`. Returns the fit itself.
-        """
-        raise_on_flags(self.status, ADVICE)
-        return self
-
     def __repr__(self) -> str:
         return describe(self, "rank", "x_rank", "nobs", "nll", "status", "coef", "intercept", "cov")
 
@@ -182,23 +139,6 @@ class Fit(eqx.Module):
 
     def _errors(self) -> Errors:
         return Errors.of(self._sampling, self.coef_null_space, self.cov_factor, self.nobs, self.dof)
-
-    def _rows(self, name: str, value: Any, columns: int) -> Data:
-        check_single(self, self.coef.ndim - 2)
-        rows = as_columns(name, value)
-        if rows.shape[1] != columns:
-            raise ValueError(
-                f"{name} has shape {np.shape(value)}, but this fit needs (N, {columns}); "
-                "a 1-D array is one column"
-            )
-        check_finite(name, rows)
-        return rows
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _predict(coef: Array, intercept: Array, x: Array, dtype: np.dtype) -> Array:
-    coef, intercept, x = cast((coef, intercept, x), dtype)
-    return product(x, coef.T) + intercept[None]
 
 
 @jax.jit
@@ -209,13 +149,6 @@ def _dof(nobs: Array, x_rank: Array) -> Array:
 @jax.jit
 def _unbiased(cov: Array, nobs: Array, dof: Array) -> Array:
     return cov * jnp.where(dof > 0, nobs / or_one(dof), jnp.nan)[..., None, None]
-
-
-@jax.jit
-def criteria(nll: Array, parameters: Array, nobs: Array) -> tuple[Array, Array]:
-    """AIC and BIC."""
-    parameters = parameters.astype(nll.dtype)
-    return 2 * nll + 2 * parameters, 2 * nll + jnp.log(nobs) * parameters
 
 
 def _terms(fit: Fit, constant: bool) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from .._core.arithmetic import apply, gram, or_one, power_of_two, transpose
 from .._core.inputs import Rows, as_flag, as_rank, as_resolution, as_rtol, cutoff_for
 from .._core.rank import Pivoted, above_cutoff, as_floor, near_cutoff, reveal
 from .._core.reduce import Triangle, centred
+from .._core.results import status_of
 from .._core.span import Cholesky, Span, cholesky_of, span_of
 from .._core.truncate import Axes, principal_axes, truncated
 from .design import Solution, least_squares
@@ -139,7 +140,6 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
         Status.NEAR_CUTOFF: doubtful,
         Status.RANK_UNSUPPORTED: options.rank is not None and options.rank > kept.rank,
     }
-    status = sum(jnp.where(raised, jnp.int32(flag), 0) for flag, raised in flags.items())
     return Estimate(
         nobs=jnp.where(failed, 0, triangle.nobs),
         mean=mean,
@@ -155,7 +155,7 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
         kept=cholesky_of(kept, floor),
         cov=cov,
         span=span,
-        status=jnp.where(failed, jnp.int32(Status.NONFINITE), status),
+        status=jnp.where(failed, jnp.int32(Status.NONFINITE), status_of(flags)),
         failed=failed,
     )
 

@@ -2,9 +2,11 @@
 
 import enum
 
+from .._core.results import Flagged
+
 
 class Status(enum.IntFlag):
-    """The flags in `Fit.status`. Test one with `fit.status & Status.NONFINITE`."""
+    """The flags of fits and tests. Test one with `fit.status & Status.NONFINITE`."""
 
     OK = 0
     NONFINITE = 1
@@ -15,6 +17,14 @@ class Status(enum.IntFlag):
     """A direction of `x` or of the noise lies between half and ten times the cutoff."""
     RANK_UNSUPPORTED = 8
     """The `rank` asked for exceeds the rank that the data hold."""
+    NOT_ESTIMABLE = 16
+    """A hypothesis is about coefficients that collinear regressors leave undetermined."""
+    CONTRADICTORY = 32
+    """A hypothesis or restrictions contradict themselves or an exact relation."""
+    NOT_CONVERGED = 64
+    """`fit_restricted` stopped before its estimates settled."""
+    INCOMPARABLE = 128
+    """Two fits differ in noise rank, support or rows."""
 
 
 ADVICE = {
@@ -34,4 +44,22 @@ ADVICE = {
         "the data hold fewer noise directions than the rank asked for, at which the "
         "likelihood has no maximum. Lower rank or leave it out."
     ),
+    Status.NOT_ESTIMABLE: (
+        "the regressors are collinear, and a row of L depends on which solution is chosen. "
+        "Test combinations that are orthogonal to fit.coef_null_space, such as differences."
+    ),
+    Status.CONTRADICTORY: (
+        "the conditions contradict each other, or a relation that the data hold exactly "
+        "(see Fit.relations). Correct them, or give resolution= if the data are rounded."
+    ),
+    Status.NOT_CONVERGED: "the estimates had not settled. Raise max_steps, or use float64.",
+    Status.INCOMPARABLE: (
+        "the fits differ in noise rank, support or rows, so their likelihoods have no ratio."
+    ),
 }
+
+
+class Checked(Flagged):
+    """A result whose status holds these flags."""
+
+    _advice = ADVICE

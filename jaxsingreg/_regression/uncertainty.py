@@ -1,5 +1,6 @@
 """The sampling error of linear functions of the coefficients."""
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -43,12 +44,23 @@ class Sampling(eqx.Module):
         slopes = product(self._centred(functions), self.whitener)
         return jnp.concatenate([slopes, functions[:, -1:] * self.intercept], axis=1)
 
+    def magnitude(self, functions: Array) -> Array:
+        """The size of the terms that cancel in `whiten`."""
+        absolute = dataclasses.replace(
+            self, whitener=jnp.abs(self.whitener), x_mean=-jnp.abs(self.x_mean)
+        )
+        return absolute.whiten(jnp.abs(functions))
+
+    def null_rows(self, null_space: Array) -> Array:
+        """Null vectors `v`, with their intercepts, scaled so that `X v` rounds to at most 1."""
+        rows = null_space / or_one(product(jnp.abs(null_space), self.x_floor[:, None]))
+        return jnp.concatenate([rows, -product(rows, self.x_mean[:, None])], axis=1)
+
     def estimable(self, functions: Array, null_space: Array) -> Array:
         """Whether each row gives the same value at all least-squares solutions."""
-        # A row a'X meets a null vector v in a'Xv, which is at most |a| times its rounding.
-        blur = product(jnp.abs(null_space), self.x_floor[:, None]).T
-        allowed = NULL_FLOORS * norm(self.whiten(functions).T)[:, None] * blur
-        return (jnp.abs(product(self._centred(functions), null_space.T)) <= allowed).all(1)
+        # A row a'X meets a null vector in a'Xv, which is at most |a|.
+        met = product(self._centred(functions), self.null_rows(null_space)[:, :-1].T)
+        return (jnp.abs(met) <= NULL_FLOORS * norm(self.whiten(functions).T)[:, None]).all(1)
 
     def _centred(self, functions: Array) -> Array:
         return functions[:, :-1] - functions[:, -1:] * self.x_mean[None]

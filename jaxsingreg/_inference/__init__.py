@@ -1,0 +1,1 @@
+"""Hypothesis tests, restricted fits and comparisons of fits."""
