@@ -89,5 +89,7 @@ def _compare(first: Fit | RestrictedFit, second: Fit | RestrictedFit) -> Compari
     statistic = 2 * (first.nll - second.nll) * jnp.sign(extra).astype(first.nll.dtype)
     lr_test = blank_where(extra == 0, likelihood_ratio(statistic, jnp.abs(extra)))
     status = first.status | second.status | status_of({Status.INCOMPARABLE: ~comparable & ~failed})
-    result = Comparison(first.aic - second.aic, first.bic - second.bic, lr_test, status)
+    result = Comparison(
+        aic=first.aic - second.aic, bic=first.bic - second.bic, lr_test=lr_test, status=status
+    )
     return blank_where(~comparable | failed, result)

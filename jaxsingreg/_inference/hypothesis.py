@@ -132,10 +132,8 @@ def _test(
     }
     status = status_of(flags) | (fit.status & jnp.int32(Status.NEAR_CUTOFF))
     roots = _roots(finite_or_zero(white), jnp.minimum(rank, df))
-    wilks, pillai, hotelling, roy = _four_tests(
-        roots, rank.astype(dtype), df.astype(dtype), fit.dof, agrees
-    )
-    return blank_where(unusable, Hypothesis(wilks, pillai, hotelling, roy, rank, df, status))
+    tests = _four_tests(roots, rank.astype(dtype), df.astype(dtype), fit.dof, agrees)
+    return blank_where(unusable, Hypothesis(**tests, rank=rank, df=df, status=status))
 
 
 def _whitened_gap(
@@ -179,7 +177,7 @@ def _roots(white: Array, count: Array) -> Float[Array, " s"]:
     return keep_leading(jnp.linalg.svd(white, compute_uv=False), count) ** 2
 
 
-def _four_tests(roots: Array, p: Array, q: Array, v: Array, agrees: Array) -> list[FTest]:
+def _four_tests(roots: Array, p: Array, q: Array, v: Array, agrees: Array) -> dict[str, FTest]:
     """Rao's, Pillai's, McKeon's and Roy's F, for ranks `p` and `q` and `v` residual degrees."""
     s, larger = jnp.minimum(p, q), jnp.maximum(p, q)
     spare = v - p - 1
@@ -194,17 +192,18 @@ def _four_tests(roots: Array, p: Array, q: Array, v: Array, agrees: Array) -> li
 
     # Each row: the statistic, its limit under a contradiction, F df1 / df2, df1 and df2.
     wilks_df = (v - (p - q + 1) / 2) * rao - p * q / 2 + 1
-    table = [
-        (jnp.exp(log_wilks), 0, jnp.expm1(-log_wilks / rao), p * q, wilks_df),
-        (pillai, pillai + 1, pillai / or_one(remainder), p * q, s * (v - p + s)),
-        (roots.sum(), jnp.inf, roots.sum() * hotelling_scale, p * q, hotelling_df),
-        (roots[0], jnp.inf, roots[0], larger * jnp.sign(s), v - larger + q),
-    ]
+    table = {
+        "wilks": (jnp.exp(log_wilks), 0, jnp.expm1(-log_wilks / rao), p * q, wilks_df),
+        "pillai": (pillai, pillai + 1, pillai / or_one(remainder), p * q, s * (v - p + s)),
+        "hotelling": (roots.sum(), jnp.inf, roots.sum() * hotelling_scale, p * q, hotelling_df),
+        "roy": (roots[0], jnp.inf, roots[0], larger * jnp.sign(s), v - larger + q),
+    }
     statistic, limit, odds, df1, df2 = (
-        jnp.stack([jnp.asarray(a, v.dtype) for a in column]) for column in zip(*table, strict=True)
+        jnp.stack([jnp.asarray(a, v.dtype) for a in column])
+        for column in zip(*table.values(), strict=True)
     )
     f = odds * df2 / or_one(df1)
     pvalue = jnp.where(s > 0, f_tail(f, df1, df2), 1)
     statistic, f = jnp.where(agrees, statistic, limit), jnp.where(agrees, f, jnp.inf)
     columns = statistic, f, df1, df2, jnp.where(agrees, pvalue, 0)
-    return [FTest(*row) for row in zip(*columns, strict=True)]
+    return {name: FTest(*row) for name, *row in zip(table, *columns, strict=True)}

@@ -42,7 +42,7 @@ class Sampling(eqx.Module):
     def whiten(self, functions: Array) -> Array:
         """Rows of weights on `(coef, intercept)`, in coordinates of equal variance."""
         slopes = product(self._centred(functions), self.whitener)
-        return jnp.concatenate([slopes, functions[:, -1:] * self.intercept], axis=1)
+        return jnp.concatenate([slopes, functions[:, -1:] * int(self.intercept)], axis=1)
 
     def magnitude(self, functions: Array) -> Array:
         """The size of the terms that cancel in `whiten`."""
