@@ -42,9 +42,9 @@ class Dense:
         a, b, c, d, f = parts
         rng = np.random.default_rng(seed + 1)
         self.u, self.x0 = rng.standard_normal((T, M)), rng.standard_normal(N)
-        self.start = {"x0": self.x0, "x0_cov": spread**2}
+        self.start = {"x0": self.x0, "x0_cov": np.dot(spread, np.transpose(spread)).tolist()}
         # The last column is the mean.
-        state = np.column_stack([spread * np.eye(N, N + T * K), self.x0])
+        state = np.column_stack([np.dot(spread, np.eye(N, N + T * K)), self.x0])
         states, outputs = [], []
         for k in range(T):
             push = np.zeros((N + P, state.shape[1]))
@@ -53,7 +53,8 @@ class Dense:
             outputs.append(c @ state + push[N:])
             state = a @ state + push[:N]
         self.states, self.outputs = np.array([*states, state]), np.array(outputs)
-        self.y = self.outputs @ np.append(rng.standard_normal(N + T * K), 1)
+        self.draws = np.append(rng.standard_normal(N + T * K), 1)
+        self.y = self.outputs @ self.draws
         self.y[rng.random((T, P)) < missing] = np.nan
 
     def _whitened(self, steps):
@@ -110,23 +111,57 @@ def test_states_and_predictions_are_the_conditional_moments(kind):
     np.testing.assert_array_equal(np.isnan(found.innovations), np.isnan(dense.y))
 
 
-@pytest.mark.parametrize("missing", [0, 0.2])
-def test_full_rank_filter_agrees_with_statsmodels(missing):
+LONG = 20_011
+
+
+@pytest.fixture(scope="module")
+def long_filter():
+    """Compiled for a record of many blocks."""
+    record = np.zeros((LONG, P)), np.zeros((LONG, M)), np.zeros(N), np.eye(N)
+    run = jax.jit(lambda model, y, u, x0, cov: model.filter(y, u, x0=x0, x0_cov=cov))
+    return run.lower(StateSpace.from_factor(*matrices(0)), *record).compile()
+
+
+def test_the_filter_works_in_about_the_memory_of_its_results(long_filter):
+    memory = long_filter.memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * memory.output_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("missing", "sensor", "start"), [(0, 1, 1), (0.0005, 1, 1), (0.2, 1, 1e3), (0.2, 1e-4, 1)]
+)
+def test_full_rank_filter_agrees_with_statsmodels(long_filter, missing, sensor, start):
     a, b, c, d, f = matrices(0)
-    f = linalg.block_diag(f[:N, :N], f[N:, N:])
-    dense, cov = Dense((a, b, c, d, f), missing=missing), f @ f.T
+    f, rng = linalg.block_diag(f[:N, :N], sensor * f[N:, N:]), np.random.default_rng(0)
+    y, u, x0 = map(rng.standard_normal, [(LONG, P), (LONG, M), N])
+    y[rng.random(y.shape) < missing], cov = np.nan, f @ f.T
     peer = KalmanFilter(P, N, tolerance=0)
-    peer.bind(dense.y.copy())
+    peer.bind(y.copy())
     peer["transition"], peer["design"], peer["selection"] = a, c, np.eye(N)
     peer["state_cov"], peer["obs_cov"] = cov[:N, :N], cov[N:, N:]
-    peer["state_intercept"], peer["obs_intercept"] = b @ dense.u.T + 3, d @ dense.u.T - 2
-    peer.initialize_known(dense.x0, np.eye(N))
+    peer["state_intercept"], peer["obs_intercept"] = b @ u.T + 3, d @ u.T - 2
+    peer.initialize_known(x0, start * np.eye(N))
     expected = peer.filter()
     model = StateSpace(a, b, c, d, cov, state_offset=3, output_offset=-2)
-    found = model.filter(dense.y, dense.u, **dense.start)
+    found = long_filter(model, y, u, x0, start * np.eye(N))
     close([found.nll, found.conditional_nll], [-expected.llf] * 2)
     close(found.states, expected.filtered_state.T)
     close(found.state_cov, expected.filtered_state_cov.T)
+    close(found.predicted_cov, expected.predicted_state_cov.T[:-1])
+
+
+@pytest.mark.parametrize("kind", ["one noise", "twin sensors"])
+def test_exact_relations_hold_across_blocks(long_filter, kind):
+    a, _, _, _, f = parts = matrices(0, kind)
+    # The record starts from the stationary state, which a long gap before it preserves.
+    cov = linalg.solve_discrete_lyapunov(a, f[:N] @ f[:N].T)
+    dense = Dense(parts, missing=0.1, spread=np.linalg.cholesky(cov))
+    y, u, window = np.full((LONG, P), np.nan), np.zeros((LONG, M)), slice(980, 980 + T)
+    y[window] = dense.y - dense.outputs[..., -1]
+    found = long_filter(StateSpace.from_factor(*parts), y, u, np.zeros(N), cov)
+    close(found.nll, dense.nll()[0], 1e-10)
+    mean = dense.given(T, dense.states[T - 1])[0] - dense.states[T - 1, :, -1]
+    close(np.asarray(found.states)[window][-1], mean, 1e-9)
 
 
 def test_conditional_likelihood_sums_the_steps():
@@ -157,6 +192,67 @@ def test_exact_relations_keep_the_filter_stable():
     close(model.filter(dense.y, dense.u, **dense.start).nll, dense.nll()[0], 1e-10)
     gain, _ = model.to_innovations()
     assert np.abs(np.linalg.eigvals(parts[0] - gain @ parts[2])).max() < 1
+
+
+def with_zeros(*zeros, twins=False):
+    """A model whose outputs reveal all the noise, and whose noise model has these zeros."""
+    a, b, _, d, f = matrices(0, "no noise")
+    c = np.eye(P, N)
+    a[:P, P:] = a[P:, :P] = 0
+    f[:P, :P], f[N:, :P] = a[:P, :P] - np.diag(zeros), np.eye(P)
+    if twins:
+        c[1], f[-1], f[:, 1], a[0, 1] = 2 * c[0], 2 * f[-2], 0, 0
+    return a, b, c, d, f
+
+
+def test_an_unstable_zero_is_exact_while_rounding_allows():
+    parts = with_zeros(1.6, -0.5)
+    dense = Dense(parts, spread=0.0)
+    found = StateSpace.from_factor(*parts).filter(dense.y, dense.u, **dense.start)
+    draws = dense.draws[N:-1].reshape(T, K)[:, :P]
+    assert found.determined.all()
+    close(found.nll, (np.log(2 * np.pi) + draws**2).sum() / 2, 1e-8)
+    close(found.states, dense.states[:-1] @ dense.draws, 1e-6)
+    np.testing.assert_array_equal(found.state_cov, 0)
+
+
+@pytest.mark.parametrize(
+    "parts", [with_zeros(9, 0.5), with_zeros(-20, 6), with_zeros(9, 0, twins=True)]
+)
+def test_an_unstable_zero_is_flagged_and_the_states_stay_right(parts):
+    dense, model = Dense(parts, spread=0.0), StateSpace.from_factor(*parts)
+    found = jax.device_get(model.filter(dense.y, dense.u, **dense.start))
+    assert np.isnan([found.nll, found.conditional_nll]).all()
+    assert found.on_support.all()
+    assert 7 < found.determined.sum() == np.argmin(found.determined) < 15
+    error = np.abs(found.predicted_states - dense.states[:-1] @ dense.draws)
+    assert (error < 1e-3 + 4 * np.diagonal(found.predicted_cov, 0, 1, 2) ** 0.5).all()
+    for actual, expected in zip(
+        (found.next_state, found.next_cov), dense.given(T, dense.states[T]), strict=True
+    ):
+        close(actual, expected, 1e-9)
+    # From another start the record is impossible, and the filter still recovers.
+    wrong = model.filter(dense.y, dense.u, x0=dense.x0 + 1e-6, x0_cov=0.0)
+    assert wrong.nll == np.inf
+    assert np.abs(wrong.next_state - found.next_state).max() < 1e-2
+
+
+@pytest.mark.parametrize("sensor", [0, 1])
+def test_an_unstable_plant_without_process_noise_is_tracked(sensor):
+    _, _, c, d, f = matrices(0, "no noise")
+    a, b, rng = np.diag([4.3, 0.5, 0.2]), np.ones((N, 1)), np.random.default_rng(0)
+    f[N:, :P] = sensor * np.eye(P)
+    x = np.zeros((T + 1, N))
+    x[:, 0] = rng.standard_normal(T + 1)
+    u = x[1:, :1] - 4.3 * x[:-1, :1]
+    for k in range(T):
+        x[k + 1, 1:] = a[1:] @ x[k] + u[k]
+    y = x[:-1] @ c.T + u @ d.T + sensor * rng.standard_normal((T, P))
+    found = StateSpace.from_factor(a, b, c, d, f).filter(y, u, x0=x[0], x0_cov=0.0)
+    np.testing.assert_equal(np.asarray(found.nll), np.nan if sensor else 0)
+    allowed = 1e-3 + 4 * np.diagonal(found.state_cov, 0, 1, 2) ** 0.5
+    assert (np.abs(found.states - x[:-1]) < allowed).all()
+    assert allowed.max() < 10
 
 
 @pytest.mark.parametrize("kind", ["one noise", "twin sensors", "no noise"])

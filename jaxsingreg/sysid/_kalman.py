@@ -12,12 +12,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .._core.arithmetic import apply, finite_or_zero, or_one, product, safe_sqrt
+from .._core.arithmetic import apply, finite_or_zero, indices, or_one, product, safe_sqrt
 from .._core.inputs import blank_where, cast
+from .._core.rank import CUTOFF_IN_EPS
 from .._core.results import describe
 from .._distributions.normal import FLOORS_ALLOWED, LOG_2PI
 from ._dynamics import Parameters, forcing, spreads, step_product
-from ._gains import gains, log_spread
+from ._gains import Errors, gains, log_spread
+
+# Rounding is estimated only roughly, so an innovation may exceed it by this factor.
+_MOST_DRIFT = 1000
 
 
 class Filtered(eqx.Module):
@@ -37,8 +41,13 @@ class Filtered(eqx.Module):
         The rank of the covariance of the innovations observed at each step.
     on_support
         Whether each step obeys the model's exact relations.
+    determined
+        False from the step at which an unstable model has amplified the record's rounding
+        enough to show in a state taken as known. The filter then counts that error in its
+        covariances, and goes on to correct it.
     nll
-        The negative log density of the whole record on its support, and `+inf` off it.
+        The negative log density of the whole record on its support, and `+inf` off it. It
+        is NaN unless every step is `determined`, as the last bit of the data would decide it.
     conditional_nll
         The sum over the steps of that of `y[k]` given the past, which is what `Fit.nll`
         measures. It differs from `nll` only if exact relations involve the past.
@@ -54,11 +63,14 @@ class Filtered(eqx.Module):
     innovation_cov: Float[Array, "*batch T p p"]
     rank: Int[Array, "*batch T"]
     on_support: Bool[Array, "*batch T"]
+    determined: Bool[Array, "*batch T"]
     nll: Float[Array, "*batch"]
     conditional_nll: Float[Array, "*batch"]
 
     def __repr__(self) -> str:
-        return describe(self, "nll", "conditional_nll", "rank", "states", "innovations")
+        return describe(
+            self, "nll", "conditional_nll", "determined", "rank", "states", "innovations"
+        )
 
 
 class Innovations(eqx.Module):
@@ -97,6 +109,18 @@ def _any_nonfinite(tree: Any) -> Array:
     return ~jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
+def _errors(
+    model: Parameters, level: Array, states: Array, outputs: Array, resolution: Array, cutoff: float
+) -> Errors:
+    """The errors of a record whose states and outputs are made of terms of these sizes."""
+    eps, loose = cutoff / CUTOFF_IN_EPS, recursion_cutoff(cutoff)
+    rounding = jnp.concatenate([eps * states, eps * outputs + resolution / 12**0.5])
+    least = loose * (outputs + apply(jnp.abs(lax.stop_gradient(model.C)), states))
+    # A state of lagged signals is copied, not computed.
+    computed = jnp.where(model.memory.any(), 0, loose * states)
+    return Errors(jnp.where(level > 0, level, least), computed, rounding)
+
+
 @functools.partial(jax.jit, static_argnums=(7, 8))
 def run_filter(
     model: Parameters,
@@ -131,7 +155,9 @@ def run_filter(
 
     # A covariance hides spreads below sqrt(eps) of its own, so the support is that thick.
     level = math.sqrt(cutoff) * spreads(model, start)[1] + resolution
-    found = gains(model, start, observed, level, rtol, None, track)
+    sizes = jnp.abs(drive).max(0) + jnp.abs(x0), (jnp.abs(outputs) + jnp.abs(direct)).max(0)
+    errors = _errors(model, level, *lax.stop_gradient((*sizes, resolution)), cutoff)
+    found = gains(model, start, observed, errors, rtol, None, track)
     steps, each = found.steps, jax.vmap(apply)
     last, (predicted, states) = found.outcome
     innovations = jnp.where(observed, response - product(predicted, model.C.T), 0)
@@ -144,9 +170,16 @@ def run_filter(
     broken = jnp.abs(innovations - each(steps.gain[:, n : n + p], innovations))
     on_support = ~(observed & ~found.used & (broken > FLOORS_ALLOWED * slack)).any(1)
 
+    squares = jnp.square(each(jnp.swapaxes(steps.whitener, 1, 2), innovations)).sum(1)
+    # Rounding explains only so much of an innovation: the rest comes from a wrong start.
+    admitted = found.admitted > 0
+    on_support &= ~(admitted & (squares > jnp.square(_MOST_DRIFT * (1 + found.admitted))))
+    time = indices(len(admitted), 1)
+    determined = time < jnp.where(admitted, time, len(time)).min()
+
     rank = found.used.sum(1, jnp.int32)
-    squares = jnp.square(each(jnp.swapaxes(steps.whitener, 1, 2), innovations)).sum()
-    kept = (rank.sum().astype(dtype) * LOG_2PI + squares) / 2 + log_spread(steps.whitener)
+    kept = (rank.sum().astype(dtype) * LOG_2PI + squares.sum()) / 2 + log_spread(steps.whitener)
+    kept += jnp.where(determined[-1], 0, jnp.nan)
     nll, conditional_nll = jnp.where(on_support.all(), kept + found.log_volumes, jnp.inf)
     result = Filtered(
         states=states,
@@ -159,6 +192,7 @@ def run_filter(
         innovation_cov=steps.output_cov,
         rank=rank,
         on_support=on_support & ~failed,
+        determined=determined & ~failed,
         nll=nll,
         conditional_nll=conditional_nll,
     )
@@ -174,7 +208,8 @@ def steady_state(model: Parameters, rtol: Array, max_steps: int) -> Innovations:
         # From an uncertain start the recursion finds the stable filter, not just any.
         start, observed = jnp.diag(states), jnp.ones((1, p), bool)
         cutoff = cast(rtol, states.dtype)
-        found = gains(model, start, observed, outputs, cutoff, max_steps, lambda g: g[0, :n])
+        errors = Errors(outputs, jnp.zeros_like(states))
+        found = gains(model, start, observed, errors, cutoff, max_steps, lambda g: g[0, :n])
         # A covariance that has overflowed stops changing too.
         steps, converged = found.steps, found.settled & ~failed & ~_any_nonfinite(found.steps)
         result = Innovations(found.outcome, steps.output_cov[0], steps.prior_cov[0], converged)

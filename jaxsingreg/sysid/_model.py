@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Complex, Float
 
+from .._core.extras import needs_extra
 from .._core.host import host_rule
 from .._core.inputs import (
     Data,
@@ -287,12 +288,8 @@ class StateSpace(eqx.Module):
 
     def to_control(self, dt: float | bool = True) -> Any:
         """A python-control system with sampling time `dt`, without noise or offsets."""
-        try:
+        with needs_extra("control"):
             import control
-        except ImportError as error:
-            raise ImportError(
-                "to_control needs python-control: pip install 'jaxsingreg[control]'"
-            ) from error
         if not isinstance(dt, numbers.Real) or not 0 < float(dt) < math.inf:
             raise ValueError(f"dt is {dt!r}, but must be a positive sampling time, or True")
         matrices = [np.asarray(a, float) for a in self._single()[:4]]
