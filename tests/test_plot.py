@@ -90,6 +90,14 @@ def test_spectrum_of_rank_zero(ax):
     plot.spectrum(fit_of(0 * Y), ax=ax)
     assert legend(ax) == ["exactly zero", "cutoff"]
     close(points(ax, "exactly zero")[:, 0], [1, 2, 3, 4])
+    assert 0.01 < ax.get_ylim()[0] < 1 < ax.get_ylim()[1] < 100
+
+
+def test_spectra_on_a_shared_axis_all_stay_in_view():
+    left, right = Figure().subplots(1, 2, sharey=True)
+    plot.spectrum(fit_of(Y), ax=left)
+    plot.spectrum(fit_of(0 * Y), ax=right)
+    assert left.get_ylim()[1] > points(left, "kept")[:, 1].max()
 
 
 def test_spectrum_of_a_batch_counts_failures(ax):

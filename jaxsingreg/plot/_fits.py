@@ -24,8 +24,8 @@ def spectrum(fit: Fit | Identification, *, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     fit
-        A `Fit` or an identified model. The members of a batch stand side by side, and the
-        title counts those that are not finite.
+        A `Fit`, such as an estimator's `fit_`, or an identified model. The members of a
+        batch stand side by side, and the title counts those that are not finite.
     ax
         Where to draw; by default a new figure.
     """
@@ -54,11 +54,11 @@ def spectrum(fit: Fit | Identification, *, ax: Axes | None = None) -> Axes:
             ax.plot(places[chosen], sizes[chosen], ls="", ms=size, label=label, **style)
     ax.axhline(1, color=mpl.rcParams[INK], ls="--", lw=1, label="cutoff")
 
-    decades = np.log10(np.append(sizes[~zero & np.isfinite(sizes)], 1))
-    margin = max(0.07 * np.ptp(decades), 1)
-    ax.set_ylim(10 ** (decades.min() - margin), 10 ** (decades.max() + margin))
+    # A decade either side of the cutoff keeps it clear of the edge and of the zeros.
+    ax.update_datalim([(1, 0.1), (1, 10)])
     ax.set(yscale="log", xlim=(0.5, responses + 0.5))
     ax.set(xlabel="noise direction", ylabel="size over cutoff")
+    ax.margins(y=0.08)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     span = " to ".join(map(str, np.unique([ranks.min(), ranks.max()])))
     title = f"Noise of rank {span} in {responses} response{'s' * (responses > 1)}"
