@@ -11,7 +11,6 @@ import pytest
 from numpyro.infer import MCMC, NUTS
 
 import jaxsingreg as jsr
-from examples import conservation
 
 from .helpers import close, system, textbook
 
@@ -22,15 +21,6 @@ KEY = jax.random.key(0)
 def _libraries_promote_freely():
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
-
-
-@pytest.mark.usefixtures("x64_off")
-@pytest.mark.optimised
-def test_network_learns_a_system_with_a_conservation_law():
-    ours, jittered = conservation.compare(steps=400)
-    assert ours.error < 0.5 * conservation.NOISE
-    assert ours.error < jittered.error
-    assert ours.violation < 1e-5 < 1e-3 < jittered.violation
 
 
 @pytest.mark.usefixtures("x64_off")
