@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import betaln, ndtri
+from jax.scipy.special import gammaln, ndtri
 
 from .._core.batching import run_kernel
 from .._core.tangents import carried_by
 
+_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_STIRLING_FROM = 10
 _MOST_TERMS = 2000
 _NEWTON_STEPS = 6
 _QUANTILE_CHUNK = 2**14
@@ -23,9 +25,20 @@ def f_tail(f: Array, df1: Array, df2: Array) -> Array:
     return jnp.where(inside, tail, jnp.where(valid, (f <= 0).astype(f.dtype), jnp.nan))
 
 
+def _log_beta(a: Array, b: Array) -> Array:
+    # The betaln of jax 0.10 is right to seven digits only.
+    small, large = jnp.minimum(a, b), jnp.maximum(a, b)
+    both = jnp.stack([large, large + small])
+    series = jnp.polyval(jnp.array(_STIRLING, a.dtype), 1 / both**2) / both
+    stirling = small * (1 - jnp.log(both[1])) - (large - 0.5) * jnp.log1p(small / large)
+    logs = gammaln(jnp.stack([small, *both]))
+    ratio = jnp.where(large < _STIRLING_FROM, logs[1] - logs[2], stirling + series[0] - series[1])
+    return logs[0] + ratio
+
+
 def _log_kernel(odds: Array, a: Array, b: Array) -> Array:
     """`ln(x^a (1 - x)^b / B(a, b))` at `x = 1 / (1 + odds)`."""
-    return -a * jnp.log1p(odds) - b * jnp.log1p(1 / odds) - betaln(a, b)
+    return -a * jnp.log1p(odds) - b * jnp.log1p(1 / odds) - _log_beta(a, b)
 
 
 def _log_beta_cdf(odds: Array, a: Array, b: Array) -> Array:

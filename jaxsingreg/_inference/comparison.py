@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .._core.arithmetic import norm, product
+from .._core.arithmetic import norm, or_one, product
 from .._core.host import host_rule, is_traced
 from .._core.inputs import blank_where, cast, working_dtype
 from .._core.rank import default_cutoff
@@ -87,7 +87,10 @@ def _compare(first: Fit | RestrictedFit, second: Fit | RestrictedFit) -> Compari
 
     extra = second._parameters() - first._parameters()
     statistic = 2 * (first.nll - second.nll) * jnp.sign(extra).astype(first.nll.dtype)
-    lr_test = blank_where(extra == 0, likelihood_ratio(statistic, jnp.abs(extra)))
+    slopes = jnp.maximum(first._parameters(), second._parameters()) - a.rank * (a.rank + 1) // 2
+    dof = a.nobs - slopes.astype(a.nobs.dtype) / or_one(a.rank).astype(a.nobs.dtype)
+    lr_test = likelihood_ratio(statistic, jnp.abs(extra), a.rank, a.nobs, dof)
+    lr_test = blank_where(extra == 0, lr_test)
     status = first.status | second.status | status_of({Status.INCOMPARABLE: ~comparable & ~failed})
     result = Comparison(
         aic=first.aic - second.aic, bic=first.bic - second.bic, lr_test=lr_test, status=status

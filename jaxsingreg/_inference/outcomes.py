@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import gammaincc
 from jaxtyping import Float, Int
 
+from .._core.arithmetic import or_one
 from .._core.host import holds_jax, is_traced
 from .._core.results import describe, raise_on_flags
 from .._regression.status import ADVICE, Status
@@ -28,21 +29,36 @@ class FTest(eqx.Module):
 
 
 class LikelihoodRatio(eqx.Module):
-    """Twice a log-likelihood ratio, and its large-sample chi-squared test."""
+    """Twice a log-likelihood ratio, and its large-sample chi-squared test.
+
+    Attributes
+    ----------
+    pvalue
+        The large-sample p-value. With few rows it is too small.
+    corrected_pvalue
+        The same after Bartlett's factor, `(dof - (rank + 1 - df / rank) / 2) / nobs`.
+    """
 
     statistic: Float[Array, "*batch"]
     df: Int[Array, "*batch"]
     pvalue: Float[Array, "*batch"]
+    corrected_pvalue: Float[Array, "*batch"]
 
     def __repr__(self) -> str:
-        return describe(self, "statistic", "df", "pvalue")
+        return describe(self, "statistic", "df", "pvalue", "corrected_pvalue")
 
 
-def likelihood_ratio(statistic: Array, df: Array) -> LikelihoodRatio:
-    testable = (df > 0) & (statistic > 0)
-    half_df = jnp.where(testable, df.astype(statistic.dtype) / 2, 1)
-    tail = gammaincc(half_df, jnp.where(testable, statistic / 2, 1))
-    return LikelihoodRatio(statistic, df, jnp.where(testable, tail, 1))
+def likelihood_ratio(
+    statistic: Array, df: Array, rank: Array, nobs: Array, dof: Array
+) -> LikelihoodRatio:
+    """The test, where `dof` is that of the larger model. An infinite statistic rejects."""
+    count, rank = df.astype(nobs.dtype), rank.astype(nobs.dtype)
+    bartlett = (dof - (rank + 1 - count / or_one(rank)) / 2) / or_one(nobs)
+    both = jnp.stack([statistic, statistic * bartlett])
+    testable = (df > 0) & (both > 0) & jnp.isfinite(statistic)
+    tails = gammaincc(or_one(count) / 2, jnp.where(testable, both / 2, 1))
+    tails = jnp.where(statistic == jnp.inf, 0, jnp.where(testable, tails, 1))
+    return LikelihoodRatio(statistic, df, *tails)
 
 
 def refuse_on_host(status: Any, flags: Status, *given: Any) -> None:

@@ -84,16 +84,16 @@ def fit_restricted(
     restrictions: Any,
     values: Any = None,
     *,
-    max_steps: int = 1000,
+    max_steps: int = 500,
     **fit_options: Any,
 ) -> RestrictedFit:
     """Fit `y = Θx + e` under `restrictions @ Θ.ravel() = values`, with every equation kept.
 
     Generalised least squares on the support of the noise is iterated, from the
-    unrestricted covariance, to a maximum of the likelihood. Restrictions that repeat each
-    other or an exact relation, or that only choose among collinear regressors, cost no
-    degree of freedom. Those that contradict one raise `ValueError`, or in JAX arrays
-    set `Status.CONTRADICTORY`.
+    unrestricted covariance and with Newton steps between, to a maximum of the likelihood.
+    Restrictions that repeat each other or an exact relation, or that only choose among
+    collinear regressors, cost no degree of freedom. Those that contradict one raise
+    `ValueError`, or in JAX arrays set `Status.CONTRADICTORY`.
 
     Parameters
     ----------
@@ -161,9 +161,8 @@ def _restrict(
         "nll": usable.nll + statistic / 2,
         "_growth": optimum.growth.factor,
     }
-    lr_test = likelihood_ratio(statistic, restated.df)
-    rejected = LikelihoodRatio(statistic + jnp.inf, restated.df, 0 * statistic)
-    lr_test = jax.tree.map(lambda a, b: jnp.where(contradictory, a, b), rejected, lr_test)
+    statistic = jnp.where(contradictory, jnp.inf, statistic)
+    lr_test = likelihood_ratio(statistic, restated.df, free.rank, usable.nobs, usable.dof)
     return RestrictedFit(
         **blank_where(failed | ~restated.agrees, estimates),
         rank=free.rank,
