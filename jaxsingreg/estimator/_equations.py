@@ -1,0 +1,210 @@
+"""Turn bases of null spaces into short equations with round coefficients.
+
+An equation is a vector `a` with `[1 x y] @ a = 0` on every row. Its misfit, the root mean
+square of the left side, is `|root @ a|`, so any change to it can be tried without the rows.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._regression.result import Fit
+from ._table import root_of
+
+# A simpler equation may have this much more variance than the best, and more in few rows.
+_LENIENCE, _LENIENCE_TIMES_ROWS = 1.5, 20
+_CANCELLED = 1e-9
+_MOST_DIGITS = 10
+
+
+class Equation(NamedTuple):
+    """Weights on `[1 x y]`, and their misfit, which is 0 if floating point explains it."""
+
+    weights: np.ndarray
+    misfit: float
+    regressors: int
+
+    def text(self, names: Sequence[str]) -> str:
+        """The equation with positive terms on both sides, the fewer on the left."""
+        constant, weights = self.weights[0], self.weights[1:]
+        sides = [np.flatnonzero(sign * weights > 0) for sign in (1, -1)]
+        # On a tie the plainer side goes there, and then that of the last response.
+        order = [
+            (len(side) or math.inf, (abs(weights[side]) != 1).sum(), -side.max(initial=0))
+            for side in sides
+        ]
+        if order[1] < order[0]:
+            sides, constant = sides[::-1], -constant
+        sides = [sorted(side, key=lambda i: i < self.regressors) for side in sides]
+        left, right = (" + ".join(_term(abs(weights[i]), names[i]) for i in s) for s in sides)
+        if not right:
+            right = _number(0.0 - constant)
+        elif constant:
+            right += f" {'-' if constant > 0 else '+'} {_number(abs(constant))}"
+        return f"{left} = {right}"
+
+
+def _number(value: float) -> str:
+    is_short = math.isclose(_rounded(value, _MOST_DIGITS), value, rel_tol=1e-14)
+    return f"{value:.{_MOST_DIGITS if is_short else 6}g}"
+
+
+def _term(weight: float, name: str) -> str:
+    return name if _number(weight) == "1" else f"{_number(weight)} {name}"
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def eliminate(basis: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The reduced echelon form of some rows, and its pivots, chosen on the columns' scale."""
+    rows, pivots = np.array(basis), []
+    for i in range(len(rows)):
+        pivot = int(np.argmax(np.abs(rows[i]) * scale))
+        row = rows[i] / rows[i, pivot]
+        rows -= np.outer(rows[:, pivot], row)
+        rows[i] = row
+        pivots.append(pivot)
+    return rows, pivots
+
+
+def equations_of(fit: Fit, plain: dict[str, Any]) -> tuple[list[Equation], list[Equation]]:
+    """The relations among the regressors, and those that involve a response."""
+    root, (p, n) = root_of(plain), fit.coef.shape
+    size = np.hypot.reduce(root, axis=0)
+    floor = size * np.repeat(plain["cutoffs"], [1 + n, p])
+    scale = np.maximum(np.maximum(np.hypot.reduce(root[1:], axis=0), floor), 1e-280)
+    data = _Data(root, np.where(size > 0, size, 1), floor, int(plain["rows_used"]))
+
+    dependent = n + plain["intercept"] - int(fit.x_rank)
+    x_pivots = eliminate(np.asarray(fit.coef_null_space[:dependent]), scale[1 : 1 + n])[1]
+    y_pivots = eliminate(np.asarray(fit.relations[: p - int(fit.rank)]), scale[1 + n :])[1]
+    subjects = [*(1 + i for i in sorted(x_pivots)), *(1 + n + j for j in sorted(y_pivots))]
+    free = [i for i in range(1 - plain["intercept"], 1 + n + p) if i not in subjects]
+
+    def simplest(subject: int, terms: list[int]) -> np.ndarray:
+        if subject <= n:
+            return data.simplest(subject, [i for i in terms if i <= n], 1)
+        return data.simplest(subject, terms, 1 + n)
+
+    rows = [simplest(subject, free) for subject in subjects]
+    for i in _cancel_terms(rows, dependent):
+        first = 1 if i < dependent else 1 + n
+        subject = first + int(np.argmax((np.abs(rows[i]) * scale)[first:]))
+        rows[i] = simplest(subject, [j for j in np.flatnonzero(rows[i]).tolist() if j != subject])
+    misfits = [data.misfit(row) * (data.misfit(row) > data.noise(row)) for row in rows]
+    found = [Equation(row, misfit, n) for row, misfit in zip(rows, misfits, strict=True)]
+    return found[:dependent], found[dependent:]
+
+
+def _cancel_terms(rows: list[np.ndarray], collinear: int) -> set[int]:
+    """Add multiples of rows to others for as long as that simplifies them. Say which did."""
+    changed, shortened = set(), True
+    while shortened:
+        shortened = False
+        for i, j in itertools.permutations(range(len(rows)), 2):
+            if not i < collinear <= j and (row := _simpler_sum(rows[i], rows[j])) is not None:
+                rows[i], shortened = row, True
+                changed.add(i)
+    return changed
+
+
+def _simpler_sum(row: np.ndarray, other: np.ndarray) -> np.ndarray | None:
+    """`row` plus a multiple of `other`, if that has fewer terms, or as many but more alike."""
+    shared = (row != 0) & (other != 0)
+    ratios = np.sort(row[shared] / other[shared])
+    # The terms that cancel must be at least as many as those that come in.
+    needed = max(np.count_nonzero(other) - len(ratios), 1)
+    lowest = ratios[: max(len(ratios) - needed + 1, 0)]
+    ratios = lowest[np.isclose(lowest, ratios[needed - 1 :], _CANCELLED, 0)]
+    sums = row - ratios[:, None] * other
+    sums[np.abs(sums) <= _CANCELLED * np.abs(row)] = 0
+    best = min([row, *sums], key=_complexity) if len(sums) else row
+    return None if best is row else best
+
+
+def _complexity(row: np.ndarray) -> tuple[int, int]:
+    sizes = np.sort(np.abs(row[1:]))
+    return int(np.count_nonzero(row)), int((np.diff(sizes, prepend=0) > _CANCELLED * sizes).sum())
+
+
+class _Data(NamedTuple):
+    """The root of `[1 x y]`, the size and rounding of its columns, and the number of rows."""
+
+    root: np.ndarray
+    size: np.ndarray
+    floor: np.ndarray
+    rows: int
+
+    def misfit(self, weights: np.ndarray) -> float:
+        return float(np.hypot.reduce(self.root @ weights))
+
+    def noise(self, weights: np.ndarray) -> float:
+        return float(np.abs(weights) @ self.floor)
+
+    def refit(self, weights: np.ndarray, free: list[int]) -> np.ndarray:
+        """`weights` with the `free` ones chosen to minimise the misfit."""
+        weights = weights.copy()
+        weights[free] = 0
+        if free:
+            basis, upper = np.linalg.qr(self.root[:, free] / self.size[free])
+            weights[free] = -np.linalg.solve(upper, basis.T @ (self.root @ weights))
+            weights[free] /= self.size[free]
+        return weights
+
+    def simplest(self, subject: int, terms: list[int], first: int) -> np.ndarray:
+        """The equation for a column with the fewest terms and digits that fits about as well.
+
+        Its smallest weight from column `first` on is 1, which tends to make the rest whole.
+        """
+        alone = np.zeros(len(self.size))
+        alone[subject] = 1
+        best = self.refit(alone, terms)
+        spare = max(self.rows - len(terms), 1)
+        lenience = self.rows / spare * (_LENIENCE + _LENIENCE_TIMES_ROWS / spare)
+        limit = self.misfit(best) * math.sqrt(lenience) + self.noise(best)
+
+        terms = self._needed(alone, terms, limit)
+        weights = self.refit(alone, terms)
+        unit = min((i for i in (subject, *terms) if i >= first), key=lambda i: abs(weights[i]))
+        weights, limit = weights / weights[unit], limit / abs(weights[unit])
+        # The constant goes last, as it makes up for the rounding of the others.
+        free = sorted({subject, *terms} - {unit}, key=lambda i: (i == 0, -self.size[i]))
+        while free:
+            weights = self._shortened(weights, free.pop(0), free, limit)
+        return weights
+
+    def _needed(self, alone: np.ndarray, terms: list[int], limit: float) -> list[int]:
+        """Backward elimination: drop the terms whose loss costs least, many at a time."""
+        target = self.root @ alone
+        while terms:
+            basis, upper = np.linalg.qr(self.root[:, terms] / self.size[terms])
+            inverse = np.linalg.inv(upper)
+            cost = np.abs(inverse @ (basis.T @ target)) / np.hypot.reduce(inverse, axis=1)
+            terms = [terms[i] for i in np.argsort(-cost, kind="stable")]
+            last = np.linalg.qr(np.c_[self.root[:, terms], target], mode="r")[:, -1]
+            misfit_of_leading = np.hypot.accumulate(np.abs(last[::-1]))[::-1]
+            needed = np.count_nonzero(misfit_of_leading > limit)
+            if needed >= len(terms):
+                break
+            terms = terms[:needed]
+        return terms
+
+    def _shortened(
+        self, weights: np.ndarray, index: int, free: list[int], limit: float
+    ) -> np.ndarray:
+        """Round one weight as far as `limit` allows, while the `free` ones make up for it."""
+        value, nudge = weights[index], np.zeros_like(weights)
+        nudge[index] = 1
+        weights, nudge = self.refit(weights, free), self.refit(nudge, free)
+        candidates = [_rounded(value, digits) for digits in range(1, _MOST_DIGITS + 1)]
+        for candidate in [round(value), *candidates] if 0.5 < abs(value) < 10 else candidates:
+            trial = weights + (candidate - value) * nudge
+            trial[index] = candidate
+            if self.misfit(trial) <= limit:
+                return trial
+        return weights

@@ -1,0 +1,95 @@
+"""Read frames, series and arrays, and refuse by name what is not a number."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.utils import check_array
+
+_MOST_NAMED = 10
+
+
+class Columns(NamedTuple):
+    """Finite numbers `(rows, columns)`, with the names and row labels that they came with."""
+
+    values: np.ndarray
+    names: list[str] | None
+    index: Any
+    is_vector: bool
+
+    def labels(self, prefix: str) -> list[str]:
+        return self.names or [f"{prefix}{i}" for i in range(self.values.shape[1])]
+
+    def row_labels(self, positions: np.ndarray) -> list[Any]:
+        if self.index is None:
+            return positions.tolist()
+        return [a if isinstance(a, int) else str(a) for a in self.index[positions].tolist()]
+
+
+def listing(items: Sequence[Any]) -> str:
+    more = len(items) - _MOST_NAMED
+    return ", ".join(map(str, items[:_MOST_NAMED])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1) -> Columns:
+    """`data` in float32 if all of it is, else in float64. An array needs `fewest` columns."""
+    frame = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
+    names, index, is_vector = None, None, isinstance(frame, nw.Series)
+    if isinstance(frame, nw.Series):
+        names = [frame.name] if frame.name else None
+        frame = frame.alias(frame.name or name).to_frame()
+    elif isinstance(frame, nw.DataFrame):
+        names = [str(column) for column in frame.columns]
+    if isinstance(frame, nw.DataFrame):
+        data, index, fewest = _numbers(name, frame), nw.maybe_get_index(frame), 0
+        data = data[:, 0] if is_vector else data
+    # NumPy's stubs and scikit-learn's defaults say less than these arguments allow.
+    options: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
+    values = check_array(
+        data, input_name=name, ensure_2d=not vector_allowed, ensure_min_features=fewest, **options
+    )
+    if values.ndim == 0:
+        raise ValueError(f"{name} is a scalar, but needs one row per sample")
+    columns = Columns(values.reshape(len(values), -1), names, index, values.ndim == 1)
+    _refuse_missing(name, columns)
+    return columns
+
+
+def _numbers(name: str, frame: nw.DataFrame[Any]) -> np.ndarray:
+    schema = frame.schema
+    others = [
+        f"{column!r} ({dtype})"
+        for column, dtype in schema.items()
+        if not (dtype.is_numeric() or dtype == nw.Boolean)
+    ]
+    if others:
+        raise ValueError(
+            f"{name} has columns that are not numbers: {listing(others)}. Drop them, convert "
+            "them, or encode them as indicators, as OneHotEncoder does."
+        )
+    if not schema:
+        return np.empty((len(frame), 0))
+    if len(set(schema.values())) == 1:
+        values = frame.to_numpy()
+        if values.dtype != object:
+            return values
+    # Mixed and nullable columns would otherwise meet as Python objects.
+    return np.array([column.cast(nw.Float64).to_numpy() for column in frame.iter_columns()]).T
+
+
+def _refuse_missing(name: str, columns: Columns) -> None:
+    finite = np.isfinite(columns.values)
+    if finite.all():
+        return
+    faults = []
+    for column in np.flatnonzero(~finite.all(0)):
+        rows = np.flatnonzero(~finite[:, column])
+        label = repr(columns.names[column]) if columns.names else column
+        first = columns.row_labels(rows[:1])[0]
+        more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
+        faults.append(f"column {label} (row {first}{more})")
+    raise ValueError(
+        f"{name} has missing or infinite values (NaN, null or inf) in {listing(faults)}. "
+        "Drop those rows or impute them."
+    )

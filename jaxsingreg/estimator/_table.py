@@ -1,0 +1,101 @@
+"""The rows of a fit, their compression, and the plain form in which it is stored."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from .._core.host import host_rule
+from .._core.inputs import Rows, padded
+from .._core.merge import combine, one_tier
+from .._core.reduce import Triangle
+from .._regression.result import Fit
+from .._regression.stats import SufficientStats, carriers_of
+
+# Digits and typing errors are looked for in this many rows. Shorter tables are padded to
+# the same length, so that folds and samples all share one compilation.
+SAMPLE_ROWS = 512
+
+
+@functools.lru_cache(maxsize=16)
+def sample_of(rows: int) -> np.ndarray:
+    """Positions of some rows: irregular, since tables have periods, but always the same."""
+    if rows <= SAMPLE_ROWS:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(0).choice(rows, SAMPLE_ROWS, replace=False))
+
+
+def on_host() -> Any:
+    """A context in which the host rule gives float64 NumPy results, even if x64 is on."""
+    return jax.enable_x64(False)
+
+
+class Table(NamedTuple):
+    """Checked rows, and the options that every fit of them shares."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray | None
+    intercept: bool
+    rtol: float | None
+
+    def take(self, rows: np.ndarray) -> "Table":
+        weights = None if self.weights is None else self.weights[rows]
+        return self._replace(x=self.x[rows], y=self.y[rows], weights=weights)
+
+    def compress(self) -> SufficientStats:
+        rows = padded(Rows(self.x, self.y, self.weights), max(len(self.y), SAMPLE_ROWS))
+        return SufficientStats.from_data(
+            rows.x, rows.y, intercept=self.intercept, weights=rows.weights
+        )
+
+    def residuals(self, fit: Fit, directions: Any) -> np.ndarray:
+        """The residuals along each row of `directions`, as `(directions, rows)`."""
+        along = directions @ self.y.T
+        along -= (directions @ fit.coef) @ self.x.T
+        along -= (directions @ fit.intercept)[:, None]
+        return along
+
+
+def as_plain(stats: SufficientStats) -> dict[str, Any]:
+    """The statistics as NumPy arrays and numbers. Pickles hold this, so keep its meaning.
+
+    `factor`, `shift`, `nobs` and `rows_used` are those of the `Triangle` of `[1 x y]`, and
+    `cutoffs` the relative rounding of `x` and of `y`.
+    """
+    with on_host():
+        triangle = _combined(stats)
+    layout = {"regressors": stats._regressors, "intercept": stats._intercept}
+    return triangle._asdict() | layout | {"cutoffs": np.asarray(stats._cutoffs)}
+
+
+def from_plain(plain: dict[str, Any]) -> SufficientStats:
+    triangle = Triangle(*(plain[field] for field in ("factor", "shift", "nobs", "rows_used")))
+    with on_host():
+        return _restored(triangle, plain["cutoffs"], plain["regressors"], plain["intercept"])
+
+
+def root_of(plain: dict[str, Any]) -> np.ndarray:
+    """`R` for which `|R a|` is the root mean square of `[1 x y] a` over the rows.
+
+    Without an intercept the first column is zero.
+    """
+    factor = plain["factor"]
+    if not plain["intercept"]:
+        return np.pad(factor, ((1, 0), (1, 0)))
+    return factor + np.outer(factor[:, 0], np.r_[0, plain["shift"]])
+
+
+@host_rule
+@jax.jit
+def _combined(stats: SufficientStats) -> Triangle:
+    return combine(stats._tiers.triangles)
+
+
+@host_rule
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _restored(triangle: Triangle, cutoffs: Array, n: int, intercept: bool) -> SufficientStats:
+    carriers = carriers_of(triangle, intercept)
+    return SufficientStats(one_tier(triangle), carriers, cutoffs, n, intercept)
