@@ -13,6 +13,7 @@ theme:
   name: readthedocs
   highlightjs: false
   navigation_depth: 2
+extra_css: [style.css]
 
 validation:
   omitted_files: warn
@@ -21,6 +22,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - attr_list
   - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}

@@ -54,5 +54,6 @@ def as_markdown(notebook: str) -> str:
             if "image/png" in data:
                 parts.append(f"![The plot drawn above](data:image/png;base64,{data['image/png']})")
             else:
-                parts.append(f"```text\n{''.join(data['text/plain']).rstrip()}\n```")
+                text = "".join(data["text/plain"]).rstrip()
+                parts.append(f"```{{.text .output}}\n{text}\n```")
     return "\n\n".join(parts)
