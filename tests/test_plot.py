@@ -112,8 +112,8 @@ def test_spectrum_of_a_batch_counts_failures(ax):
 
 
 def test_spectrum_of_an_identified_model(ax):
-    found = sysid.Identification(None, fit_of(Y), (), None)
-    close(points(plot.spectrum(found, ax=ax), "kept")[:, 1], found.fit.spectrum[:2])
+    found = sysid.fit_state_space(X[:, :2])
+    close(points(plot.spectrum(found, ax=ax), "kept")[:, 1], found.fit.spectrum)
 
 
 def test_descent_shows_the_gap_until_the_last_step(ax, descents):

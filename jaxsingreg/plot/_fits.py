@@ -62,8 +62,8 @@ def spectrum(fit: Fit | Identification, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     span = " to ".join(map(str, np.unique([ranks.min(), ranks.max()])))
     title = f"Noise of rank {span} in {responses} response{'s' * (responses > 1)}"
-    if len(finite) > 1:
-        title += f"\n{len(finite):,} fits"
+    if finite.size > 1:
+        title += f"\n{finite.size:,} fits"
     ax.set_title(title if finite.all() else f"{title}, {(~finite).sum():,} not finite")
     add_legend(ax)
     return ax
