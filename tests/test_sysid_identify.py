@@ -186,18 +186,45 @@ def test_one_sine_is_reported_with_its_direction(frequency):
         found.check()
 
 
+SINE = np.sin(1.3 * np.arange(T))
+
+
+@pytest.mark.parametrize("noise", [((1, 0.3), (0, 0.5)), ((1, 0.3), (0, 0))])
 @pytest.mark.parametrize(
     "sine",
-    [
-        np.sin(1.3 * np.arange(T)).round(4),
-        np.sin(1.3 * np.arange(T, dtype=np.float32)).astype(float),
-    ],
-    ids=["logged", "computed in float32"],
+    [SINE.round(4), SINE.round(8), np.sin(1.3 * np.arange(T, dtype=np.float32)).astype(float)],
+    ids=["4 digits", "8 digits", "computed in float32"],
 )
-def test_rounding_does_not_pass_for_excitation(sine):
-    found = fit_arx(*record(u=sine), **ARX)
+def test_rounding_does_not_pass_for_excitation(sine, noise):
+    y, u = record(u=sine, noise=noise)
+    found = jax.device_get(fit_arx(y, u, **ARX))
     assert not found.ok
     same_line(found.unidentified[0], [0, 0, -2 * np.cos(1.3), 0, 0, 1, 1], 1e-4)
+    # The rounded regressors would give coefficients of 1e3 to 1e7.
+    x = np.hstack([lagged(y, SINE[:, None], 2)[:-1], SINE[2:, None], np.ones((T - 2, 1))])
+    expected = textbook(x, y[2:], 1)[0]
+    coef = np.column_stack([found.fit.coef, found.fit.intercept])
+    np.testing.assert_array_equal(coef[:, :6], found.model.C)
+    if found.fit.rank == 2:
+        close(coef, expected, 1e-3)
+    else:
+        # Rounding does identify the combination of outputs that has no noise.
+        close([0.3, -1] @ coef, [0.18, 0.3, -0.2, -0.4, -0.09, 0, 0, 0], 1e-5)
+        close([1, 0.3] @ coef, [1, 0.3] @ expected, 1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+def test_a_weak_direction_is_kept_where_the_outputs_resolve_it(unit):
+    y, u = record(u=SINE.round(4), noise=((1, 0), (0, 1e-9)))
+    coef = np.asarray(fit_arx(y, unit * u, **ARX).fit.coef)[:, [2, 5, 6]] * unit
+    close(coef[1], [0.5, 0, 0], 1e-4)
+    assert np.abs(coef[0]).max() < 1
+
+
+def test_a_given_rtol_leaves_the_least_squares_coefficients():
+    y, u = record(u=SINE.round(4))
+    x = np.hstack([lagged(y, u, 2)[:-1], u[2:], 1 + 0 * u[2:]])
+    close(fit_arx(y, u, rtol=1e-12, **ARX).fit.coef, textbook(x, y[2:], 2)[0][:, :-1], 1e-8)
 
 
 @pytest.mark.parametrize("dither", [0, 0.01])
@@ -236,18 +263,30 @@ def test_padded_float32_batch_without_feedthrough():
         found.check()
 
 
-def test_gradient_through_fit_and_selection():
-    y, u = record()
-    direction = np.random.default_rng(1).standard_normal(y.shape)
+def summary(y, u):
+    model = fit_arx(y, u, **ARX).model
+    parts = (model.impulse_response(5), model.cov, model.state_offset, model.x0, model.x0_std)
+    return sum(jnp.sin(a).sum() for a in parts)
 
-    def summary(y):
-        model = fit_arx(y, u, **ARX).model
-        parts = (model.impulse_response(5), model.cov, model.state_offset, model.x0, model.x0_std)
-        criterion = select_lags(y, u, **SELECT).criterion
-        return sum(jnp.sin(a).sum() for a in parts) + criterion.mean() / T
 
-    expected = (summary(y + 1e-5 * direction) - summary(y - 1e-5 * direction)) / 2e-5
-    close(np.vdot(jax.jit(jax.grad(summary))(y), direction), expected, 1e-7)
+@jax.jit
+def gradient(y, u):
+    return jax.grad(lambda y, u: summary(y, u) + selection(y), (0, 1))(y, u)
+
+
+def selection(y):
+    return select_lags(y, record()[1], **SELECT).criterion.mean() / T
+
+
+@pytest.mark.parametrize("excited", [True, False])
+def test_gradient_through_fit_and_selection(excited):
+    y, u = record(u=None if excited else SINE.round(4))
+    # The input moves as it would with the sine's frequency.
+    time = np.arange(T)[:, None]
+    d_y, d_u = np.random.default_rng(1).standard_normal(y.shape), time / T * np.cos(1.3 * time)
+    ends = [summary(y + s * d_y, u + s * d_u) + selection(y + s * d_y) for s in (1e-5, -1e-5)]
+    slope = sum(map(np.vdot, gradient(y, u), (d_y, d_u)))
+    close(slope, (ends[0] - ends[1]) / 2e-5, 1e-7 if excited else 1e-3)
 
 
 @pytest.mark.parametrize("criterion", ["aic", "bic", "hqic"])

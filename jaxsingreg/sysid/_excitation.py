@@ -6,74 +6,94 @@ the digits logged, and that rounding identifies nothing.
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._core.arithmetic import finite_or_zero, norm, or_one, pad_to, safe_sqrt
+from .._core.arithmetic import apply, finite_or_zero, or_one, product, safe_sqrt
 from .._core.batching import broadcast_lanes, run_kernel
 from .._core.factor import in_lanes
+from .._core.inputs import Rows
 from .._core.rank import as_floor, reveal
-from .._core.reduce import cpu_chunk, reduce_rows
-from .._core.span import span_of
+from .._core.reduce import centred, cpu_chunk
+from .._core.span import Span, differentiable_span, span_of
+from .._regression.result import Fit
+from .._regression.solve import Layout
+from .._regression.stats import Carriers, compress
 
 _DIRECTIONS_SHOWN = 5
 # A term whose share of a combination is smaller than this is left out of the message.
 _NEGLIGIBLE = 1e-3
+# Noise passes this likelihood ratio, plus 2 per direction, about once in a million fits.
+_SIGNIFICANT = 25
 
 
 class Design(NamedTuple):
-    """The regressors' spread, their triangle, and how much of each counts as no movement."""
+    """The regressors about their operating point, which is zero without an intercept.
 
+    Attributes
+    ----------
+    factor
+        Their triangle.
+    floor
+        How much of each counts as no movement.
+    """
+
+    moments: Carriers
     spread: Array
-    triangle: Array
+    factor: Array
     floor: Array
+    rows: Array
 
 
 def summarise(
-    x: Array, weights: Array | None, centred: bool, of_size: Array, of_spread: Array
-) -> tuple[Array, Design]:
-    """The operating point, zero unless `centred`, and the design about it.
+    x: Array, weights: Array | None, intercept: bool, of_size: Array, of_spread: Array
+) -> Design:
+    """Each column's floor is the larger of the given shares of its size and of its spread."""
+    rows = Rows(x, x[:, :0], weights)
+    triangle, moments = compress(rows, Layout.of(rows, intercept))
+    values = centred(triangle, intercept)
+    spread = or_one(moments.scale) * safe_sqrt(jnp.diagonal(moments.cov))
+    floor = as_floor(jnp.maximum(of_size * values.scale, of_spread * values.spread))
+    return Design(moments, spread, values.factor, floor, triangle.rows_used)
 
-    Each column's floor is the larger of the given shares of its size and of its spread.
+
+def excited_part(design: Design) -> Span:
+    """The span of the movement above the floors. Its `relations` are at rest."""
+    columns, scale = len(design.floor), or_one(design.moments.scale)
+
+    def kernel(*args: Any) -> Span:
+        factor, floor = broadcast_lanes(jax.tree.map(in_lanes, args))
+        return span_of(reveal(factor / floor[None], columns)[0], floor, 1.0)[0]
+
+    span = run_kernel(kernel, design.factor, design.floor, cpu_chunk=cpu_chunk(columns, columns))
+    return differentiable_span(span, design.moments.cov, scale)
+
+
+def without_guesses(fit: Fit, design: Design, span: Span, wanted: Array) -> Fit:
+    """Remove what noise put into the coefficients along the directions at rest, if `wanted`.
+
+    There, least squares divides the noise by the rounding of the inputs. What exact
+    relations determine stays, and so does a response that stands out from the noise.
     """
-    counts = jnp.ones_like(x, shape=len(x)) if weights is None else finite_or_zero(weights)
-    clean, share = finite_or_zero(x), (counts / or_one(counts.sum()))[:, None]
-    mean = (share * clean).sum(0) if centred else jnp.zeros_like(x[0])
-    spread = norm(safe_sqrt(share) * (clean - mean[None]))
+    coef, factor, whitener = finite_or_zero((fit.coef, fit.cov_factor, fit._whitener))
+    at_rest, scale = span.relations, or_one(design.moments.scale)
+    # Each direction less its regression on those that moved, which are thereby refitted.
+    pushed = product(
+        product(at_rest * scale[None], design.moments.cov) * scale[None], span.whitener
+    )
+    directions = at_rest - product(pushed, span.whitener.T)
+    white = product(product(whitener.T, factor).T, product(whitener.T, product(coef, at_rest.T)))
+    guesses = product(white, directions)
 
-    def kernel(x: Array, weights: Array | None) -> Array:
-        factor = reduce_rows([x], weights, centred).factor[int(centred) :, int(centred) :]
-        return pad_to(finite_or_zero(factor), x.shape[2])
-
-    if x.size:
-        triangle = run_kernel(kernel, x, weights, cpu_chunk=cpu_chunk(len(x), x.shape[1] + centred))
-    else:
-        triangle = x[:0]
-    floor = as_floor(jnp.maximum(of_size * norm(jnp.stack([mean, spread])), of_spread * spread))
-    return mean, Design(spread, triangle, floor)
-
-
-@jax.jit
-def at_rest(design: Design, exact: Array) -> Array:
-    """Orthonormal rows for the directions below the floors: the `exact` ones, if that is all."""
-    columns = exact.shape[-1]
-    if not columns:
-        return exact
-
-    def kernel(*args: Any) -> Array:
-        triangle, floor = broadcast_lanes(jax.tree.map(in_lanes, args))
-        pivoted, _ = reveal(triangle / floor[None], columns)
-        return span_of(pivoted, floor, 1.0)[0].relations
-
-    def single(triangle: Array, floor: Array, exact: Array) -> Array:
-        rows = run_kernel(kernel, triangle, floor, cpu_chunk=cpu_chunk(columns, columns))
-        more = (rows != 0).any(1).sum() > (exact != 0).any(1).sum()
-        return lax.stop_gradient(jnp.where(more, rows, exact))
-
-    each = jnp.vectorize(single, signature="(r,r),(r),(r,r)->(r,r)")
-    return each(design.triangle, design.floor, exact)
+    growth = jnp.square(product(design.factor, guesses.T)).sum(0)
+    ratio = (design.rows - fit.x_rank).astype(growth.dtype) * jnp.log1p(growth)
+    is_noise = ratio < (_SIGNIFICANT + 2 * (len(at_rest) - span.rank)).astype(ratio.dtype)
+    removed = product(factor, jnp.where((wanted & is_noise)[:, None], guesses, 0))
+    changed = fit.coef - removed, fit.intercept + apply(removed, design.moments.mean)
+    return eqx.tree_at(lambda fit: (fit.coef, fit.intercept), fit, changed)
 
 
 def raise_if_poor(directions: Any, spread: Any, names: tuple[str, ...]) -> None:

@@ -128,15 +128,16 @@ def _first_filter(
     def kernel(*args: Any) -> tuple[Steps, Array, Array, Array]:
         system, observed, rounding, rtol = broadcast_lanes(jax.tree.map(in_lanes, args))
         nothing = jnp.zeros_like(system.start), jnp.zeros_like(rtol)
-        by_cholesky = shortcut(*system[:2], rtol)
+        transition, noise = system.transition, system.noise
+        by_cholesky = shortcut(transition, noise, rtol)
 
         def careful(state: tuple[Array, Array], observed: Array) -> Taken:
-            (found, used), factor, settled, easy = step(*system[:2], state[0], observed, rtol)
+            (found, used), factor, settled, easy = step(transition, noise, state[0], observed, rtol)
             moved = Drift(factor, *nothing, jnp.ones_like(settled))
             if rounding is not None:
                 moved = where_needed(
                     (factor == 0).all(1).any(0),
-                    lambda: drift(system[0], rounding, found, observed & ~used, factor, state[1]),
+                    lambda: drift(transition, rounding, found, observed & ~used, factor, state[1]),
                     moved,
                 )
             return Taken((found, used, moved.admitted), moved[:2], settled & moved.settled, easy)

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from .._core.arithmetic import apply, pad_to, product
@@ -17,7 +17,7 @@ from .._core.results import describe
 from .._regression.fit import fit
 from .._regression.result import Fit
 from ._dynamics import Parameters
-from ._excitation import Design, at_rest, raise_if_poor, summarise
+from ._excitation import excited_part, raise_if_poor, summarise, without_guesses
 from ._model import StateSpace
 from ._records import Regression, as_order, lagged_rows, measured_rows
 
@@ -33,23 +33,18 @@ class Identification(eqx.Module):
         The `Fit`, with the noise rank, the exact relations and the likelihood.
     regressors
         The name of each column of `fit.coef`, such as `"u0[k-1]"`.
+    unidentified
+        Orthonormal combinations of the `regressors` that never varied, then zero rows.
+        Adding one to a row of `fit.coef` gives a model that fits these data as well.
+        Inputs count as known to about four digits, so this can hold more directions than
+        `fit.coef_null_space`. It is a constant of differentiation.
     """
 
     model: StateSpace
     fit: Fit
     regressors: tuple[str, ...] = eqx.field(static=True)
-    _design: Design
-
-    @property
-    @host_rule
-    def unidentified(self) -> Float[Array, "*batch r r"]:
-        """Orthonormal combinations of the `regressors` that never varied, then zero rows.
-
-        Adding one to a row of `fit.coef` gives a model that fits these data as well.
-        Inputs count as known to about four digits, so this can hold more directions than
-        `fit.coef_null_space`. It is a constant of differentiation.
-        """
-        return at_rest(self._design, self.fit.coef_null_space)
+    unidentified: Float[Array, "*batch r r"]
+    _spread: Array
 
     @property
     def excited(self) -> Bool[Array, "*batch"]:
@@ -64,7 +59,7 @@ class Identification(eqx.Module):
     def check(self) -> "Identification":
         """Raise `ValueError` with cause and remedy unless `ok`. Call it outside `jax.jit`."""
         self.fit.check()
-        raise_if_poor(self.unidentified, self._design.spread, self.regressors)
+        raise_if_poor(self.unidentified, self._spread, self.regressors)
         return self
 
     def __repr__(self) -> str:
@@ -132,22 +127,36 @@ def _names(letter: str, count: int, time: str) -> tuple[str, ...]:
 def _identify(
     rows: Regression, names: tuple[str, ...], n: int, lagged: bool, options: dict[str, Any]
 ) -> Identification:
-    if options.get("rtol") is None:
+    by_default = options.get("rtol") is None
+    if by_default:
         options["rtol"] = rows.rtol
     result = fit(rows.x, rows.y, weights=rows.weights, **options)
     centred = bool(options.get("intercept", False))
     loose = np.array([name.startswith("u") for name in names]) * rows.input_rtol
     data = (rows.x, rows.weights, options["rtol"], loose)
-    model, design = _to_model(result, data, n, rows.inputs, lagged, centred)
-    return Identification(StateSpace._assemble(model), result, names, design)
+    found = _to_model(result, data, np.bool_(by_default), n, rows.inputs, lagged, centred)
+    return Identification(StateSpace._assemble(found[0]), found[1], names, *found[2:])
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _to_model(
-    result: Fit, data: tuple, n: int, m: int, lagged: bool, centred: bool
-) -> tuple[Parameters, Design]:
+    result: Fit, data: tuple, by_default: Array, n: int, m: int, lagged: bool, centred: bool
+) -> tuple[Parameters, Fit, Array, Array]:
+    """The model, its fit, the directions at rest, and the regressors' spread."""
+    dtype, at_rest = result.coef.dtype, result.coef_null_space
+    mean = spread = result.coef[0]
+    if len(at_rest):
+        x, weights, rtol, loose = cast(data, dtype)
+        design = summarise(x, weights, centred, jnp.asarray(rtol, dtype), loose)
+        mean, spread = design.moments.mean, design.spread
+        if m:
+            span = excited_part(design)
+            more = span.rank < result.x_rank - int(centred)
+            at_rest = jnp.where(more, span.relations, at_rest)
+            result = without_guesses(result, design, span, more & by_default)
+
     coef, constant, factor = result.coef, result.intercept, result.cov_factor
-    dtype, p = coef.dtype, len(coef) - (0 if lagged else n)
+    p = len(coef) - (0 if lagged else n)
     coef, memory = pad_to(coef, len(coef), n + m), np.zeros((n, p), dtype)
     if lagged:
         # The next state is y[k], then u[k], then all but the oldest of the present state.
@@ -156,9 +165,7 @@ def _to_model(
         copies = jnp.asarray(np.concatenate([memory, np.eye(p, dtype=dtype)]))
         coef, constant = product(copies, coef) + shift, apply(copies, constant)
         factor = product(copies, factor)
-    x, weights, rtol, loose = cast(data, dtype)
-    mean, design = summarise(x, weights, centred, jnp.asarray(rtol, dtype), loose)
     blocks = coef[:n, :n], coef[:n, n:], coef[n:, :n], coef[n:, n:]
-    offsets = constant[:n], constant[n:]
-    start = mean[:n], design.spread[:n]
-    return Parameters(*blocks, factor, *offsets, *start, jnp.asarray(memory)), design
+    offsets, start = (constant[:n], constant[n:]), (mean[:n], spread[:n])
+    model = Parameters(*blocks, factor, *offsets, *start, jnp.asarray(memory))
+    return model, result, lax.stop_gradient(at_rest), spread

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from .._core.arithmetic import apply, finite_or_zero, indices, or_one, product, safe_sqrt
 from .._core.inputs import blank_where, cast
 from .._core.rank import CUTOFF_IN_EPS
-from .._core.results import describe
+from .._core.results import describe, each_member
 from .._distributions.normal import FLOORS_ALLOWED, LOG_2PI
 from ._dynamics import Parameters, forcing, spreads, step_product
 from ._gains import Errors, gains, log_spread
@@ -215,7 +215,4 @@ def steady_state(model: Parameters, rtol: Array, max_steps: int) -> Innovations:
         result = Innovations(found.outcome, steps.output_cov[0], steps.prior_cov[0], converged)
         return blank_where(~converged, result)
 
-    function = single
-    for _ in range(model.A.ndim - 2):
-        function = jax.vmap(function)
-    return function(model)
+    return each_member(single, model, model.A.ndim - 2)

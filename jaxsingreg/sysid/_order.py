@@ -11,16 +11,12 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from .._core.arithmetic import indices
-from .._core.batching import broadcast_lanes, run_kernel
-from .._core.factor import in_lanes
 from .._core.host import host_rule
 from .._core.inputs import Rows, as_flag, as_rows, cast, working_dtype
-from .._core.reduce import Triangle, cpu_chunk, reduce_rows
 from .._core.results import describe
-from .._regression.assemble import assemble
-from .._regression.moments import row_moments
 from .._regression.result import Fit
-from .._regression.solve import Estimate, Layout, Options, as_options, solve
+from .._regression.solve import Layout, Options, as_options
+from .._regression.stats import compress, fit_compressed
 from .._regression.status import Status
 from ._records import as_order, lagged_rows
 
@@ -116,38 +112,30 @@ def _select(
     criterion: int | Array,
     dtype: np.dtype,
 ) -> LagSelection:
-    (x, y, weights), options = cast((rows, options), dtype)
-    columns = layout.intercept + x.shape[1] + y.shape[1]
-
-    def reduce(x: Array, y: Array, weights: Array | None) -> Triangle:
-        return reduce_rows([x, y], weights, layout.intercept)
-
-    def solve_each(*args: Any) -> Estimate:
-        triangle, options = broadcast_lanes(jax.tree.map(in_lanes, args))
-        return solve(triangle, options, layout)
-
-    whole = run_kernel(reduce, x, y, weights, cpu_chunk=cpu_chunk(len(x), columns))
+    rows, options = cast((rows, options), dtype)
+    whole, moments = compress(rows, layout)
+    constant = int(layout.intercept)
 
     def fit_order(lags: Array) -> Fit:
         # Zeroing a column of the triangle zeroes it in the data.
-        column = indices(columns, 1) - int(layout.intercept)
+        column = indices(len(whole.factor), 1) - constant
         kept = (column < lags * signals) | (column >= most * signals)
-        own = kept[int(layout.intercept) :]
-        part = whole._replace(
+        own = kept[constant:]
+        triangle = whole._replace(
             factor=jnp.where(kept[None], whole.factor, 0), shift=jnp.where(own, whole.shift, 0)
         )
-        estimate = run_kernel(solve_each, part, options, cpu_chunk=cpu_chunk(columns, columns))
-        used = jnp.where(own[None, : x.shape[1]], x, 0)
-        moments = row_moments(used, y, weights, estimate.mean, estimate.scale, layout.intercept)
-        return assemble(estimate, *moments, options, layout)
+        carriers = moments._replace(
+            mean=jnp.where(own, moments.mean, 0),
+            cov=jnp.where(own[:, None] & own[None], moments.cov, 0),
+        )
+        return fit_compressed(triangle, carriers, options, layout)
 
     fits = jax.vmap(fit_order)(indices(most + 1, 1))
-    parameters = fits.rank * fits.x_rank + fits.rank * (fits.rank + 1) // 2
     log = jnp.log(fits.nobs[0])
     penalty = jnp.stack([jnp.full_like(log, 2), log, 2 * jnp.log(log)])[criterion]
-    value = 2 * fits.nll + penalty * parameters.astype(dtype)
+    value = 2 * fits.nll + penalty * fits._parameters().astype(dtype)
     eligible = _eligible(fits.status)
-    lowest = jnp.where(eligible, fits.rank, y.shape[1]).min()
+    lowest = jnp.where(eligible, fits.rank, rows.y.shape[1]).min()
     best = jnp.argmin(jnp.where(eligible & (fits.rank == lowest), value, jnp.inf))
     lags = jnp.where(eligible.any(), best.astype(jnp.int32), -1)
     return LagSelection(lags, fits.rank, value, fits.nll, fits.x_rank, fits.status)
