@@ -170,10 +170,20 @@ def test_planted_factor_models():
         covs.append(padded(cov * np.outer(units, units)))
         coranks.append(LARGEST - loadings.shape[1])
     batch = _batched(np.array(covs))
-    assert np.mean(batch.closed & (batch.corank_lower == np.array(coranks, np.int32))) >= 0.98
+    assert np.mean(batch.closed & (batch.corank_lower == np.array(coranks, np.int32))) >= 0.99
     assert (np.asarray(batch.corank_upper) >= coranks).all()
     for index, cov in enumerate(covs):
         check_certificates(cov, member(batch, index))
+
+
+def test_two_factors_among_five_variables_are_recovered():
+    # The trace's minimum lies elsewhere in about one such model in fifteen.
+    rng = np.random.default_rng(2)
+    loadings, noise = rng.standard_normal((500, 5, 2)), rng.uniform(0.1, 1, (500, 5))
+    covs = [padded(f @ f.T + np.diag(d)) for f, d in zip(loadings, noise, strict=True)]
+    batch = jax.device_get(_batched(np.array(covs)))
+    np.testing.assert_array_equal(batch.corank_lower, LARGEST - 2)
+    close(batch.noise_var[:, :5], noise, 1e-2)
 
 
 def test_certificates_without_structure_and_beside_bad_members():

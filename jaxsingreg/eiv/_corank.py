@@ -6,19 +6,22 @@ corank of a candidate `d` is the number of eigenvalues of `diag(d) K` within `to
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._core.arithmetic import diagonal, finite_or_zero, gram, indices, or_one, transpose
-from .._core.factor import batch_first, first_largest, in_lanes, pick_column, row_at
-from ._min_trace import embed, inverse_factor, maximise
+from .._core.factor import batch_first, first_largest, in_lanes, loop, pick_column, row_at
+from .._core.rank import default_cutoff
+from ._min_trace import choose, embed, inverse_factor, maximise
 
 # The shifts δ in the weights diag(((1 + δ) Σ - diag(d))⁻¹) of the later solves.
 _SHIFTS = (0.3, 0.1, 0.03, 0.01, 0.003)
 # The solver's gap as a share of `tol`, and in eps the least that it reaches without stalling.
 _GAP = 1e-3
 _LEAST_GAP = 100
+# Minors cost n⁴, and with more variables the solver finds a low rank unaided.
+_MINOR_SIZES = range(5, 25)
 
 
 class Candidate(NamedTuple):
@@ -65,7 +68,7 @@ def bound_corank(cov: Array, inverse: Array, tol: Array, rounding: Array) -> Bou
         # For three variables the closed form is as good, and exact.
         wins_ties = is_first & (positive | (size > 3))
         better = active & (found.corank + wins_ties.astype(jnp.int32) > bounds.best.corank)
-        best = _choose(better | (is_first & positive), found, bounds.best)
+        best = choose(better | (is_first & positive), found, bounds.best)
 
         # Any Y ≽ 0 with a diagonal of at least 1 has corank ≤ trace(ΣY).
         dual += embed(jnp.maximum(1 - diagonal(dual), 0))
@@ -84,6 +87,10 @@ def bound_corank(cov: Array, inverse: Array, tol: Array, rounding: Array) -> Bou
 
     # Multiplying by the spectrum's sign keeps two LAPACK calls from running at once.
     closed_form = _read(_two_relations(signed, tol) * jnp.sign(start), inverse, tol)
+    if size in _MINOR_SIZES:
+        after = jnp.minimum(closed_form.corank, 1).astype(cov.dtype)[None]
+        other = _read(_from_minors(cov) * after, inverse, tol)
+        closed_form = choose(other.corank > closed_form.corank, other, closed_form)
     bounds = Bounds(
         best=closed_form,
         upper=jnp.where(positive, 1, guttman),
@@ -111,8 +118,27 @@ def _read(noise: Array, inverse: Array, tol: Array) -> Candidate:
     return Candidate(noise / largest, corank, vectors)
 
 
-def _choose(condition: Array, a: Candidate, b: Candidate) -> Candidate:
-    return jax.tree.map(lambda x, y: lax.select(jnp.broadcast_to(condition, x.shape), x, y), a, b)
+def _from_minors(cov: Array) -> Array:
+    """The variances of an exact factor model whose rank is under half the variables.
+
+    Split the others in two. Then the block with rows `(i, one half)` and columns `(i, the
+    other)` holds noise only in its corner, which is what elimination leaves there.
+    """
+    size, lanes = cov.shape[1:]
+    others = np.array([np.delete(np.arange(size), i) for i in range(size)]).T
+    rows, columns = (np.vstack([np.arange(size), others[half::2]]) for half in (0, 1))
+    blocks = cov[rows[:, None], columns[None]].reshape(len(rows), len(columns), size * lanes)
+    inner = (indices(len(rows), 3) > 0) & (indices(len(columns), 3, 1) > 0)
+    rounding = default_cutoff(cov.dtype) * jnp.abs(blocks).max(0).max(0)
+
+    def eliminate(_: Array, a: Array) -> Array:
+        _, i, j = _smallest_entry(jnp.where(inner, -jnp.abs(a), 1))
+        row = pick_column(transpose(a), i)
+        pivot = pick_column(row[None], j)
+        ratio = jnp.where(jnp.abs(pivot) > rounding[None], row / pivot, 0)
+        return a - pick_column(a, j)[:, None] * ratio[None]
+
+    return jnp.maximum(loop(len(columns) - 1, eliminate, blocks)[0, 0].reshape(size, lanes), 0)
 
 
 def _smallest_entry(a: Array) -> tuple[Array, Array, Array]:

@@ -23,7 +23,7 @@ from .._core.inputs import (
 from .._core.results import check_single, describe
 from .._core.tangents import carried_by
 from ._root import Root, on_support, outer_gram, row_space
-from ._status import Flagged, Status
+from ._status import Checked, Status
 
 
 class Whitened(eqx.Module):
@@ -41,7 +41,7 @@ class Whitened(eqx.Module):
         return (self.status != 0) & (self.status != int(Status.NOT_UNIQUE))
 
 
-class Decomposition(Flagged):
+class Decomposition(Checked):
     """A GLS solution: `cov = signal + noise`, with noise of the least rank for its relations.
 
     Under `jax.vmap` every field gains the batch axes in front.

@@ -18,10 +18,10 @@ from .._core.tangents import with_rule
 from ._corank import Bounds, bound_corank
 from ._inputs import as_bounded
 from ._root import Root, cpu_chunk, outer_gram, root_of, row_space, tolerance, whitened_rounding
-from ._status import ADVICE, Flagged, Status, first_flag
+from ._status import ADVICE, Checked, Status, first_flag
 
 
-class Frisch(Flagged):
+class Frisch(Checked):
     """Bounds on the most relations that uncorrelated noise allows, with their certificates.
 
     `K` is the inverse of `cov`. Under `jax.vmap` every field gains the batch axes in front.

@@ -77,7 +77,7 @@ def orthogonalise(a: Array, basis: Array, floor: Array) -> tuple[Array, Array]:
 
         still = jnp.zeros_like(stack[:half, 0], bool)
         stack, moved = loop(2 * half - 1, step, (stack, still))
-        return done + 1, clean(stack), moved.any(0)
+        return done + 1, clean(stack) if len(basis) else stack, moved.any(0)
 
     start = (jnp.int32(0), stack, jnp.ones_like(stack[0, 0], bool))
     _, stack, _ = lax.while_loop(lambda s: (s[0] < _MAX_SWEEPS) & s[2].any(), sweep, start)

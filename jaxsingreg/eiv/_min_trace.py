@@ -5,7 +5,7 @@ The primal maximises `w'd` over `d ≥ 0` with `S = Σ - diag(d) ≽ 0`. The dua
 solve that rounding stops early still yields valid bounds.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jax import Array, lax
 
 from .._core.arithmetic import diagonal, indices, or_one, product, symmetric, transpose
 from .._core.factor import identity, loop, row_at
+
+T = TypeVar("T")
 
 _MAX_STEPS = 60
 # A step goes this share of a length that is known to stay inside the cones.
@@ -27,6 +29,11 @@ class _Iterate(NamedTuple):
     z: Array
     centring: Array
     active: Array
+
+
+def choose(condition: Array, a: T, b: T) -> T:
+    """`a` in the lanes where the condition holds, and `b` in the others."""
+    return jax.tree.map(lambda x, y: lax.select(jnp.broadcast_to(condition, x.shape), x, y), a, b)
 
 
 def embed(vector: Array) -> Array:
@@ -122,11 +129,7 @@ def maximise(
         primal = _step_length(slack, -embed(d_d), d, d_d, active)
         dual = _step_length(y, d_y, z, d_z, active)
         moved = (d + primal[None] * d_d, y + dual[None, None] * d_y, z + dual[None] * d_z)
-        d, y, z = jax.tree.map(
-            lambda new, old: lax.select(jnp.broadcast_to(active, old.shape), new, old),
-            moved,
-            (d, y, z),
-        )
+        d, y, z = choose(active, moved, (d, y, z))
         # After a short step, aim nearer the central path.
         centring = 0.05 + 0.8 * jnp.square(1 - jnp.minimum(primal, dual))
         return count + 1, _Iterate(d, y, z, centring, active & (primal + dual > 0))

@@ -1,14 +1,13 @@
 """What can be wrong with an errors-in-variables result, and what to do about it."""
 
 import enum
-from typing import Any, Self
+from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
-from .._core.results import raise_on_flags
+from .._core.results import Flagged
 
 
 class Status(enum.IntFlag):
@@ -53,23 +52,11 @@ ADVICE = {
 }
 
 
-class Flagged(eqx.Module):
-    """A result with a status in each batch member."""
+class Checked(Flagged):
+    """A result whose status holds these flags."""
 
     status: Int[Array, "*batch"]
-
-    @property
-    def ok(self) -> Bool[Array, "*batch"]:
-        """Whether no flag is raised."""
-        return self.status == 0
-
-    def check(self) -> Self:
-        """Raise `ValueError` with cause, remedy and batch members if a flag is raised.
-
-        Call it outside `jax.jit`. Returns the result itself.
-        """
-        raise_on_flags(self.status, ADVICE)
-        return self
+    _advice = ADVICE
 
 
 def first_flag(*flags: tuple[Any, Status]) -> Array:

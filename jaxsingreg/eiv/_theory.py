@@ -1,6 +1,5 @@
 """What holds for every scheme: bounds, a check of any decomposition, and three criteria."""
 
-import math
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +14,7 @@ from .._core.host import host_rule, is_traced
 from .._core.inputs import as_array, blank_where, cast
 from .._core.results import describe
 from .._core.truncate import differentiable_sizes
+from .._distributions.normal import log_normaliser
 from ._decomposition import Decomposition, Whitened, part_factor, whitened_of
 from ._inputs import as_bounded, as_corank, as_matrix, as_size, as_square
 from ._root import (
@@ -231,7 +231,7 @@ def _criteria(whitened: Whitened, nobs: Array) -> Criteria:
     noise = part_factor(root, whitened.projector)
     signal = part_factor(root, on_support(root) - whitened.projector)
     span = row_space(noise.T, root.scale, root.cutoff, whitened.rank)
-    per_row = span.rank.astype(nobs.dtype) * math.log(2 * math.pi * math.e) + span.logpdet
+    per_row = span.rank.astype(nobs.dtype) + log_normaliser(span)
     result = Criteria(
         snr=jnp.square(signal).sum() / jnp.square(noise).sum(),
         noise_norm=_spectrum(root._replace(factor=noise))[0][-1],

@@ -24,13 +24,13 @@ from .._regression.moments import row_moments
 from ._data import reduce_data
 from ._inputs import as_square
 from ._pencil import Noise, Pencil, solve_pencil
-from ._status import Flagged, Status
+from ._status import Checked, Status
 
 # A chunk is rotated until its slowest member converges, and should stay in the first cache.
 _CPU_LANES = 48
 
 
-class TLSFit(Flagged):
+class TLSFit(Checked):
     """The total least squares estimate of `y = coef @ x + intercept`.
 
     Under `jax.vmap` every field gains the batch axes in front.
