@@ -28,17 +28,7 @@ from .._core.results import describe
 from .._regression.fit import fit
 from .._regression.result import Fit
 from .._regression.status import Status
-from .manifold import (
-    Chart,
-    Point,
-    Problem,
-    Step,
-    length,
-    point_at,
-    scaled_coef,
-    scaled_problem,
-    user_coef,
-)
+from .manifold import Chart, Point, Problem, Step, point_at, scaled_coef, scaled_problem, user_coef
 
 _LBFGS = optax.lbfgs()
 # Where rounding keeps the gradient above the tolerance, it may stall this far above it.
@@ -214,7 +204,7 @@ def _forget_curvature(forget: Array, memory: Any) -> Any:
     def restart(node: Any) -> Any:
         if not is_lbfgs(node):
             return node
-        return jax.tree.map(lambda a: jnp.where(forget, jnp.zeros_like(a), a), node)
+        return optax.tree.where(forget, optax.tree.zeros_like(node), node)
 
     return jax.tree.map(restart, memory, is_leaf=is_lbfgs)
 
@@ -230,7 +220,7 @@ def minimise(
     def advance(state: _State) -> _State:
         chart = Chart(problem, state.point, settings.free)
         value, gradient = jax.value_and_grad(chart.loss)(chart.origin())
-        size = length(gradient)
+        size = optax.tree.norm(gradient)
         entry = History(chart.nll(units), size)
         history = jax.tree.map(lambda a, new: a.at[state.steps].set(new), state.history, entry)
         best_step = jnp.where(size < state.best, state.steps, state.best_step)
@@ -240,7 +230,7 @@ def minimise(
 
         # The optimiser's memory carries over from chart to chart, as if they were one.
         def loss(travelled: Step) -> Array:
-            return chart.loss(jax.tree.map(jnp.subtract, travelled, state.travelled))
+            return chart.loss(optax.tree.sub(travelled, state.travelled))
 
         bend: Any = optax.tree.vdot(optax.tree.sub(gradient, state.gradient), state.step)
         memory = _forget_curvature(bend <= 0, state.optimizer)
@@ -251,12 +241,10 @@ def minimise(
         step = optax.tree.scale(
             1 / jnp.maximum(jnp.abs(step.stretch).max() / _MOST_STRETCH, 1), step
         )
-        point = jax.tree.map(
-            lambda old, new: jnp.where(done, old, new), state.point, chart.move(step)
-        )
+        point = optax.tree.where(done, state.point, chart.move(step))
         return _State(
             point=point,
-            travelled=jax.tree.map(jnp.add, state.travelled, step),
+            travelled=optax.tree.add(state.travelled, step),
             step=step,
             gradient=gradient,
             optimizer=memory,

@@ -170,10 +170,6 @@ class Chart:
         return len(self.problem.y) / 2 * (log_normaliser(span) + self._squares(self.point)[0])
 
 
-def length(step: Step) -> Array:
-    return jnp.sqrt(sum(jnp.square(part).sum() for part in step))
-
-
 def point_at(coef: Array, factor: Array) -> Point:
     """The point with covariance `factor @ factor.T`."""
     span = analyse_factor("factor", factor).span

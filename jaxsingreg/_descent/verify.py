@@ -19,7 +19,7 @@ from .._core.results import describe
 from .._distributions.likelihood import nll
 from .._distributions.normal import SingularNormal
 from .descend import Settings, checked, minimise, prepare
-from .manifold import Chart, length, point_at, scaled_coef, user_coef
+from .manifold import Chart, point_at, scaled_coef, user_coef
 
 _LANCZOS_STEPS = 48
 
@@ -141,7 +141,7 @@ def _verify(
 
     active, unravel = ravel_pytree(chart.active)
     gradient, curvature = jax.linearize(jax.grad(lambda v: chart.loss(unravel(v))), 0 * active)
-    grad_norm = length(unravel(gradient))
+    grad_norm = norm(gradient)
     lowest = _lowest_eigenvalue(curvature, active, probe_key)
     worst = jnp.stack([coef_error, cov_error, grad_norm, jnp.abs(gap) / len(y)]).max()
     ok = converged & (worst <= tolerance) & (lowest > 0) & (chart.point.rank == closed.rank)

@@ -17,10 +17,11 @@ from .._core.host import host_rule
 from .._core.inputs import (
     Data,
     Rows,
-    as_array,
+    as_coef,
     as_columns,
     as_count,
     as_flag,
+    as_rank,
     as_vector,
     cast,
     check_finite,
@@ -52,8 +53,7 @@ def random_system(key: Array, regressors: int, responses: int, rank: int) -> Sys
     """
     sizes = as_count("regressors", regressors, 0), as_count("responses", responses)
     check_width("the system", sum(sizes))
-    if as_count("rank", rank, 0) > responses:
-        raise ValueError(f"rank is {rank}, but must lie between 0 and {responses}")
+    as_rank(as_count("rank", rank, 0), responses)
     return _random_system(key, *sizes, int(rank))
 
 
@@ -67,21 +67,14 @@ def _random_system(key: Array, regressors: int, responses: int, rank: int) -> Sy
     return System(coef, gram(sizes * basis.T[:rank]))
 
 
-def _parameters(
-    coef: Any, cov: Any, intercept: Any, regressors: int
-) -> tuple[Data, list[Any], Data]:
-    """Checked coefficients, the terms of the constant, and a factor of the noise."""
+def _parameters(coef: Any, cov: Any, intercept: Any, x: Data) -> tuple[Data, list[Any], Data]:
+    """Checked coefficients for rows like `x`, the terms of the constant, and a noise factor."""
     noise = cov if isinstance(cov, SingularNormal) else SingularNormal(0, cov)
     check_single(noise, noise.mean.ndim - 1)
-    coef, shape = as_array("coef", coef), (len(noise.mean), regressors)
-    if coef.shape != shape:
-        raise ValueError(f"coef has shape {coef.shape}, but x and cov need (p, n) = {shape}")
-    check_finite("coef", coef)
-    offsets = (
-        [noise.mean]
-        if intercept is None
-        else [noise.mean, as_vector("intercept", intercept, shape[0])]
-    )
+    coef = as_coef(coef, Rows(x, np.empty((0, len(noise.factor))), None))
+    offsets: list[Any] = [noise.mean]
+    if intercept is not None:
+        offsets.append(as_vector("intercept", intercept, len(coef)))
     return coef, offsets, noise.factor
 
 
@@ -95,7 +88,7 @@ def simulate(
     """
     x = as_columns("x", x)
     check_finite("x", x)
-    coef, offsets, factor = _parameters(coef, cov, intercept, x.shape[1])
+    coef, offsets, factor = _parameters(coef, cov, intercept, x)
     return _simulate(key, x, coef, offsets, factor, working_dtype(x, coef, factor))
 
 
@@ -157,7 +150,9 @@ class FixedDesign(eqx.Module):
             As in `fit`.
         """
         check_single(self, self.nobs.ndim)
-        coef, offsets, factor = _parameters(coef, cov, intercept, self._layout.regressors)
+        coef, offsets, factor = _parameters(
+            coef, cov, intercept, np.empty((0, self._layout.regressors))
+        )
         if not self._layout.intercept and intercept is not None:
             raise ValueError("a true intercept needs FixedDesign(x, intercept=True)")
         if factor.shape[1] > len(factor):
