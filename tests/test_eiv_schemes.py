@@ -87,6 +87,15 @@ def test_a_tie_of_many_eigenvalues():
         assert eiv.principal(loadings @ loadings.T + np.eye(52), 3).tie_dimension == 3 * (50 - 3)
 
 
+@pytest.mark.parametrize("decades", [1, 6])
+def test_many_variables_agree_with_eigh(decades):
+    axes = np.linalg.qr(np.random.default_rng(0).standard_normal((52, 52)))[0]
+    spectrum = np.logspace(0, decades, 52)
+    found = eiv.principal(axes * spectrum @ axes.T, 3)
+    assert found.ok
+    close(found.noise, axes[:, :3] * spectrum[:3] @ axes[:, :3].T, 1e-14 * spectrum[-1])
+
+
 def test_d_norm_example():
     result = eiv.weighted(PAIR, [1, 4], 1)
     same_line(result.relations[0], [1, -0.6055512755], 1e-10)

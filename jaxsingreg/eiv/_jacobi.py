@@ -7,14 +7,25 @@ to eps times the columns that it combines, and a batch of small problems vectori
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arithmetic import indices, norm, or_one, pad_to, product, reduce_each, transpose
+from .._core.arithmetic import (
+    finite_or_zero,
+    indices,
+    norm,
+    or_one,
+    pad_to,
+    product,
+    reduce_each,
+    transpose,
+)
 from .._core.batching import where_needed
-from .._core.factor import MIN_LANES, identity, invert_order, loop, take_columns
-from .._core.truncate import principal_axes
+from .._core.factor import MIN_LANES, complete_qr, identity, invert_order, loop, take_columns
+from .._core.truncate import Axes, principal_axes
 
 _MAX_SWEEPS = 40
 # Columns whose lengths lie within this factor are served as well by an ordinary SVD.
 _SIMILAR_UNITS = 16
+# Up to this condition number an ordinary SVD still shows every tie.
+_MOST_CONDITION = 64
 # Below the first size the shortcut gains too little, and above the second LAPACK is faster.
 _SHORTCUT_COLUMNS = 6
 _LAPACK_COLUMNS = 18
@@ -47,6 +58,22 @@ def singular_pairs(a: Array, basis: Array | None, floor: Array) -> tuple[Array, 
     safe = sizes.min(0) > lengths.max(0) * jnp.finfo(a.dtype).eps ** 0.75
     quick = (sizes, vectors if basis is None else product(basis, vectors))
     return where_needed(~safe, careful, quick)
+
+
+def left_axes(a: Array, floor: Array) -> Axes:
+    """The singular values of a square `a`, largest first, and a full set of left vectors."""
+
+    def careful() -> Axes:
+        turned, _ = orthogonalise(a, identity(a, len(a)), floor)
+        sizes = norm(turned)
+        directions, sizes = sort_columns(-sizes, turned / or_one(sizes)[None], sizes[None])
+        return Axes(sizes[0], complete_qr(directions)[0])
+
+    if len(a) <= _LAPACK_COLUMNS:
+        return careful()
+    axes = principal_axes(finite_or_zero(transpose(a)))[0]
+    safe = axes.sizes[-1] > jnp.maximum(axes.sizes[0] / _MOST_CONDITION, floor.sum(0))
+    return where_needed(~safe, careful, axes)
 
 
 def orthogonalise(a: Array, basis: Array, floor: Array) -> tuple[Array, Array]:

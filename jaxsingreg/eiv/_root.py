@@ -10,14 +10,14 @@ from jax import Array, lax
 
 from .._core.arithmetic import finite_or_zero, gram, indices, norm, or_one, product, transpose
 from .._core.batching import broadcast_lanes, run_kernel
-from .._core.factor import MIN_LANES, complete_qr, identity, in_lanes
+from .._core.factor import MIN_LANES, in_lanes
 from .._core.inputs import Data, as_array, cast, cutoff_for, working_dtype
 from .._core.rank import as_floor, reveal
 from .._core.span import Span, differentiable_span, span_of
 from .._core.truncate import Axes
 from .._distributions.covariance import Covariance, analyse_cov
 from ._inputs import as_size
-from ._jacobi import orthogonalise, sort_columns
+from ._jacobi import left_axes
 
 _CPU_CHUNK_ELEMENTS = 2**12
 _LOOSEST_TOLERANCE = 0.01
@@ -50,6 +50,13 @@ def root_of(cov: Any, *others: Data, name: str = "cov") -> Root:
     """Check and factor `cov`, in the precision that it and the `others` call for."""
     cov = as_array(name, cov)
     return _root(analyse_cov(name, cov), cutoff_for(cov), working_dtype(cov, *others))
+
+
+def identity_root(eye: np.ndarray) -> Root:
+    """`root_of(eye)`, without the work."""
+    cutoff = np.asarray(cutoff_for(eye), eye.dtype)
+    parts: Any = eye, eye, eye.diagonal(), np.int32(len(eye)), cutoff, np.False_
+    return Root(*parts)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -94,11 +101,7 @@ def axes_of(columns: Array, floor: Array) -> Axes:
     """
 
     def kernel(*args: Array) -> Axes:
-        columns, floor = broadcast_lanes(jax.tree.map(in_lanes, args))
-        turned, _ = orthogonalise(columns, identity(columns, len(columns)), floor)
-        sizes = norm(turned)
-        directions, sizes = sort_columns(-sizes, turned / or_one(sizes)[None], sizes[None])
-        return Axes(sizes[0], complete_qr(directions)[0])
+        return left_axes(*broadcast_lanes(jax.tree.map(in_lanes, args)))
 
     return run_kernel(kernel, columns, floor, cpu_chunk=cpu_chunk(len(columns)))
 

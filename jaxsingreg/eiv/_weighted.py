@@ -15,7 +15,7 @@ from .._core.tangents import carried_by
 from .._core.truncate import leading_projector
 from ._decomposition import Decomposition, Whitened, decompose
 from ._inputs import as_corank, as_mask, as_matrix, as_square
-from ._root import Root, axes_of, root_of, variance_rounding
+from ._root import Root, axes_of, identity_root, root_of, variance_rounding
 from ._status import Status, first_flag
 
 
@@ -75,7 +75,7 @@ def principal(cov: Any, corank: int | ArrayLike, *, which: Any = None) -> Decomp
             raise ValueError(f"which is {which}, but needs corank = {corank} indices")
         bad = bad | mismatch
     eye = np.eye(size, dtype=root.scale.dtype)
-    return decompose(_cut(root, eye, root_of(eye), chosen, bad))
+    return decompose(_cut(root, eye, identity_root(eye), chosen, bad))
 
 
 def _lowest(corank: Any, size: int) -> tuple[Any, Any]:
