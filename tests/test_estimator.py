@@ -62,7 +62,7 @@ def test_frames_keep_their_names(frame):
     close(model.predict(x), LinearRegression().fit(x, y).predict(x))
     with pytest.raises(ValueError, match="same order"):
         model.predict(x[list("wvu")])
-    model.fit(x.to_numpy(), y.to_numpy())
+    model.fit(x.to_numpy(), pd.DataFrame(y.to_numpy()))
     assert not hasattr(model, "target_names_in_")
     assert model.summary().relations == ["y0 + y1 + y2 + y3 = 1"]
 
@@ -121,7 +121,7 @@ def test_options():
 
 def test_no_intercept():
     x, y = shares()
-    model = fit(x, y.assign(d=y.a + y.b - 2 * x.w), fit_intercept=False)
+    model = fit(x, y.assign(d=y.a + y.b - 2 * x.w), fit_intercept=False, resolution=None)
     close(model.coef_[:3], np.linalg.lstsq(x, y[list("abc")])[0].T)
     assert not model.intercept_.any()
     assert model.summary().relations == ["a + b = d + 2 w"]
@@ -156,6 +156,14 @@ def test_text_and_missing_values_are_named(frame):
         fit(frame({"u": [1, 2, 3], "town": ["1", "2", "3"]}), good)
     with pytest.raises(ValueError, match=r"y has missing.* 'b' \(row 1 and 1 more\), column 'c'"):
         fit(good, frame({"a": [1, 2, 3], "b": [1, None, None], "c": [np.inf, 0.0, 0.0]}))
+
+
+def test_masked_and_lazy_data_are_refused():
+    x, y = shares()
+    with pytest.raises(ValueError, match="X has missing"):
+        fit(np.ma.masked_greater(x.to_numpy(), 1), y)
+    with pytest.raises(TypeError, match="y is a lazy frame"):
+        fit(x, pl.LazyFrame(y.to_dict("list")))
 
 
 @pytest.mark.parametrize(

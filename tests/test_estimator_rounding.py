@@ -55,9 +55,10 @@ def test_float32_after_text(form):
     close(steps[2], 0.01)
 
 
-def test_long_integers_are_not_float32():
+def test_long_decimals_are_not_float32():
     columns = np.column_stack([1.2e7 + 1e5 * NORMAL, 1.7e9 + 1e4 * NORMAL, 1e8 * NORMAL])
     close(detect_resolution(columns.round()), [1, 1, 1])
+    close(detect_resolution((1.1e5 + 5e3 * NORMAL).round(2)), [0.01])
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,8 @@ def test_long_integers_are_not_float32():
         25 * np.digitize(NORMAL, [-1, 0, 0.5, 1]),
         np.where(NORMAL > 1, 99, np.digitize(NORMAL, [-1, 0, 0.5])),
         (3 * NORMAL).round() / 4,
+        1947 + np.arange(200) % 40,
+        np.delete(1956 + np.arange(65), 34),
         0 * NORMAL,
         0 * NORMAL + 0.1,
         1e300 * NORMAL,
@@ -118,6 +121,7 @@ def test_no_gap_no_relation():
     model = fit(x, y)
     assert model.rank_ == 4
     assert "rounding could leave 3, but the next direction" in str(model.summary())
+    assert "count as noise\n  y0 = 20 u " in str(model.summary())
 
 
 def test_counts_that_often_differ_are_no_relation():
@@ -125,6 +129,37 @@ def test_counts_that_often_differ_are_no_relation():
     y = (1000 * y).round().assign(d=lambda y: y.a + 3 * (NORMAL > 1.7) - 3 * (NORMAL < -2))
     assert fit(x, y, resolution=1).rank_ == 3
     assert fit(x, y).rank_ == 4
+
+
+def test_a_trend_is_no_relation_with_the_year():
+    x, y = shares(40)
+    y = y.assign(c=1947 + np.arange(40), d=np.exp(np.arange(40) / 200))
+    assert fit(x, y, resolution=[0, 0, 1, 0]).rank_ == 3
+    assert fit(x, y).rank_ == 4
+
+
+def test_a_calendar_is_no_rounding():
+    x, y = shares(500)
+    days = pd.to_datetime(np.random.default_rng(0).integers(3000, size=500), unit="D")
+    y = y.assign(a=days.year, b=days.month, c=days.day, d=days.to_julian_date() + 0.5)
+    assert fit(x, y, resolution=[0, 0, 1, 1]).rank_ == 3
+    assert fit(x, y).rank_ == 4
+
+
+def test_counts_without_a_gap_hide_no_clear_relation():
+    x, y = shares(200)
+    y = y.assign(b=1 - y.a + x.u, c=(20 * x.v + NORMAL).round()).round(4)
+    model = fit(x.round(9), y)
+    assert model.summary().relations == ["a + b = u + 1"]
+    assert list(model.resolution_) == [1e-4, 1e-4, 0, 1e-4]
+
+
+def test_small_noise_with_tails_is_no_rounding():
+    x, y = shares(200)
+    y = y.assign(d=(100 * x.u + 0.2 * NORMAL).round())
+    assert fit(x, y, resolution=[0, 0, 0, 1]).rank_ == 3
+    model = fit(x, y)
+    assert (model.rank_, model.summary().broken) == (4, [])
 
 
 def test_few_rows_show_no_relation():

@@ -1,5 +1,6 @@
 """Decide whether rounding explains the weak directions of the noise."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +9,14 @@ from .._regression.result import Fit
 from .._regression.stats import SufficientStats
 from ._equations import eliminate
 from ._rounding import Rounding
-from ._table import Table
+from ._table import SAMPLE_ROWS, Table, solve
 
 # The weakest direction kept must stand this far above what rounding leaves.
 GAP = 3
 # With fewer rows to spare, some direction is small by chance.
 _SPARE_ROWS = 5
+# Of this many rows one may miss a relation by more than rounding.
+_ROWS_PER_MISS = 200
 # Rows far larger than the rest hold more floating-point error than the floor, a mean.
 _FLOORS_PER_ROW = 8
 
@@ -26,7 +29,7 @@ class Decision(NamedTuple):
     by_rounding
         How many directions the steps removed.
     broken
-        The few rows that miss one of those relations by more than rounding.
+        The rows that miss a relation, used or not, by more than rounding.
     doubt
         Why steps that would have lowered the rank were not used, or "".
     """
@@ -38,45 +41,54 @@ class Decision(NamedTuple):
     doubt: str = ""
 
 
-def few(rows: int) -> int:
-    """How many rows may break a relation that is still worth the name."""
-    return min(rows // 10, max(5, rows // 100))
-
-
 def decide(table: Table, stats: SufficientStats, rounding: Rounding) -> Decision:
-    """Use the steps if they change no rank, or if the relations they reveal are clear."""
+    """Use the steps if they change no rank, or if the relations they reveal are clear.
+
+    Failing that, take whole numbers as exact, since they may be counts; then all decimals.
+    """
+    first = decision = _judge(table, stats, rounding)
+    for trusted in (rounding.step < 1, False):
+        fewer = rounding.only(trusted)
+        if decision.doubt and (fewer.step != decision.resolution).any():
+            decision = _judge(table, stats, fewer)
+    if decision.fit.rank > first.fit.rank:
+        doubt = f"rounding could leave {first.fit.rank}, but {first.doubt}"
+        return decision._replace(doubt=doubt, broken=first.broken)
+    return decision
+
+
+def _judge(table: Table, stats: SufficientStats, rounding: Rounding) -> Decision:
     # Steps of 0 take the place of None, which would need a compilation of its own.
-    fit = stats.fit(resolution=rounding.step, rtol=table.rtol)
-    rank = int(fit.rank)
-    if (rounding.step == rounding.binary).all() or not fit.spectrum[rank:].any():
-        return Decision(fit, rounding.step)
+    fit = solve(stats, resolution=rounding.step, rtol=table.rtol)
+    rank, rows = int(fit.rank), len(table.y)
+    # What floating point explains is gone before the steps apply, and has size 0.
+    decision = Decision(fit, rounding.step, int(np.count_nonzero(fit.spectrum[rank:])))
+    if not decision.by_rounding or (rounding.step == rounding.binary).all():
+        return decision
+    if rank and (weakest := fit.spectrum[rank - 1]) < GAP:
+        return decision._replace(doubt=f"the next direction is only {weakest:.2g} times the cutoff")
+    if rows - fit.x_rank - rank < _SPARE_ROWS:
+        return decision._replace(doubt="there are too few rows to tell")
 
-    spare = len(table.y) - int(fit.x_rank) - rank
-    if rank and fit.spectrum[rank - 1] < GAP:
-        doubt = f"the next direction is only {fit.spectrum[rank - 1]:.2g} times the cutoff"
-    elif spare < _SPARE_ROWS:
-        doubt = "there are too few rows to tell"
-    else:
-        relations = np.asarray(fit.relations[: len(fit.cov) - rank])
-        relations = eliminate(relations, np.maximum(rounding.step, fit._floor))[0]
-        missed = misses(table.residuals(fit, relations), relations, table.y, rounding, fit)
-        broken = np.flatnonzero(missed.any(0))
-        if len(broken) <= few(len(table.y)):
-            return Decision(fit, rounding.step, np.count_nonzero(fit.spectrum[rank:]), broken)
-        doubt = f"{len(broken):,} rows miss the relations by more than rounding"
-
-    exact = stats.fit(resolution=rounding.binary, rtol=table.rtol)
-    if exact.rank == rank:
-        return Decision(exact, rounding.binary)
-    return Decision(exact, rounding.binary, doubt=f"rounding could leave {rank}, but {doubt}")
+    relations = np.asarray(fit.relations[: len(fit.cov) - rank])
+    relations = eliminate(relations, np.maximum(rounding.step, fit._floor))[0]
+    missed = misses(table.residuals(fit, relations), relations, table.y, rounding, fit)
+    broken = np.flatnonzero((missed > 1).any(0))
+    is_exception = len(broken) <= rows // _ROWS_PER_MISS
+    doubt = "" if is_exception else f"it does not explain {len(broken):,} of the rows"
+    return decision._replace(broken=broken, doubt=doubt)
 
 
 def misses(
     errors: np.ndarray, relations: np.ndarray, y: np.ndarray, rounding: Rounding, fit: Fit
 ) -> np.ndarray:
-    """Which of the `(relations, rows)` errors exceed one step in every response."""
-    weight, errors = np.abs(relations), np.abs(errors)
-    slack = (weight @ (rounding.absolute + _FLOORS_PER_ROW * fit._floor))[:, None]
+    """The `(relations, rows)` errors over the most that rounding can make.
+
+    That is half a step in every response, and some more because the relations are estimates.
+    """
+    estimated = int(fit.x_rank + fit.rank) / min(len(y), SAMPLE_ROWS)
+    steps, weight = 0.5 + math.sqrt(estimated), np.abs(relations)
+    slack = (weight @ (steps * rounding.absolute + _FLOORS_PER_ROW * fit._floor))[:, None]
     if rounding.relative.any():
-        slack = slack + (weight * rounding.relative) @ np.abs(y.T)
-    return errors > slack
+        slack = slack + (steps * weight * rounding.relative) @ np.abs(y.T)
+    return np.abs(errors) / slack

@@ -21,22 +21,31 @@ _MOST_DIGITS = 10
 
 
 class Equation(NamedTuple):
-    """Weights on `[1 x y]`, and their misfit, which is 0 if floating point explains it."""
+    """Weights on `[1 x y]`.
+
+    Attributes
+    ----------
+    misfit
+        Zero if floating point explains it.
+    spread
+        That of the largest term, against which the misfit is small or not.
+    """
 
     weights: np.ndarray
     misfit: float
+    spread: float
     regressors: int
 
     def text(self, names: Sequence[str]) -> str:
-        """The equation with positive terms on both sides, the fewer on the left."""
+        """The equation with positive terms on both sides, responses first."""
         constant, weights = self.weights[0], self.weights[1:]
-        sides = [np.flatnonzero(sign * weights > 0) for sign in (1, -1)]
-        # On a tie the plainer side goes there, and then that of the last response.
-        order = [
-            (len(side) or math.inf, (abs(weights[side]) != 1).sum(), -side.max(initial=0))
-            for side in sides
-        ]
-        if order[1] < order[0]:
+
+        def claim_to_the_left(side: list[int]) -> tuple[bool, bool, int, int, int]:
+            last, unweighted = max(side, default=-1), int((abs(weights[side]) == 1).sum())
+            return bool(side), last >= self.regressors, -len(side), unweighted, last
+
+        sides = [np.flatnonzero(sign * weights > 0).tolist() for sign in (1, -1)]
+        if claim_to_the_left(sides[1]) > claim_to_the_left(sides[0]):
             sides, constant = sides[::-1], -constant
         sides = [sorted(side, key=lambda i: i < self.regressors) for side in sides]
         left, right = (" + ".join(_term(abs(weights[i]), names[i]) for i in s) for s in sides)
@@ -72,13 +81,17 @@ def eliminate(basis: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, list[in
     return rows, pivots
 
 
-def equations_of(fit: Fit, plain: dict[str, Any]) -> tuple[list[Equation], list[Equation]]:
+def equations_of(
+    fit: Fit, plain: dict[str, Any], steps: np.ndarray
+) -> tuple[list[Equation], list[Equation]]:
     """The relations among the regressors, and those that involve a response."""
     root, (p, n) = root_of(plain), fit.coef.shape
     size = np.hypot.reduce(root, axis=0)
     floor = size * np.repeat(plain["cutoffs"], [1 + n, p])
     scale = np.maximum(np.maximum(np.hypot.reduce(root[1:], axis=0), floor), 1e-280)
-    data = _Data(root, np.where(size > 0, size, 1), floor, int(plain["rows_used"]))
+    data = _Data(
+        root, np.where(size > 0, size, 1), floor, np.pad(steps, (1 + n, 0)), int(plain["rows_used"])
+    )
 
     dependent = n + plain["intercept"] - int(fit.x_rank)
     x_pivots = eliminate(np.asarray(fit.coef_null_space[:dependent]), scale[1 : 1 + n])[1]
@@ -91,14 +104,22 @@ def equations_of(fit: Fit, plain: dict[str, Any]) -> tuple[list[Equation], list[
             return data.simplest(subject, [i for i in terms if i <= n], 1)
         return data.simplest(subject, terms, 1 + n)
 
+    # Any `rows + 1` columns obey some equation, which therefore says nothing.
+    if fit.x_rank >= data.rows:
+        return [], []
     rows = [simplest(subject, free) for subject in subjects]
     for i in _cancel_terms(rows, dependent):
         first = 1 if i < dependent else 1 + n
         subject = first + int(np.argmax((np.abs(rows[i]) * scale)[first:]))
         rows[i] = simplest(subject, [j for j in np.flatnonzero(rows[i]).tolist() if j != subject])
-    misfits = [data.misfit(row) * (data.misfit(row) > data.noise(row)) for row in rows]
-    found = [Equation(row, misfit, n) for row, misfit in zip(rows, misfits, strict=True)]
-    return found[:dependent], found[dependent:]
+
+    def telling(rows: list[np.ndarray]) -> list[Equation]:
+        rows = [row for row in rows if np.count_nonzero(row) <= data.rows]
+        misfits = [data.misfit(row) * (data.misfit(row) > data.noise(row)) for row in rows]
+        spreads = [(np.abs(row) * scale).max() for row in rows]
+        return [Equation(*fields, n) for fields in zip(rows, misfits, spreads, strict=True)]
+
+    return telling(rows[:dependent]), telling(rows[dependent:])
 
 
 def _cancel_terms(rows: list[np.ndarray], collinear: int) -> set[int]:
@@ -133,11 +154,12 @@ def _complexity(row: np.ndarray) -> tuple[int, int]:
 
 
 class _Data(NamedTuple):
-    """The root of `[1 x y]`, the size and rounding of its columns, and the number of rows."""
+    """The root of `[1 x y]`, each column's size, floor and step, and the number of rows."""
 
     root: np.ndarray
     size: np.ndarray
     floor: np.ndarray
+    step: np.ndarray
     rows: int
 
     def misfit(self, weights: np.ndarray) -> float:
@@ -167,26 +189,38 @@ class _Data(NamedTuple):
         spare = max(self.rows - len(terms), 1)
         lenience = self.rows / spare * (_LENIENCE + _LENIENCE_TIMES_ROWS / spare)
         limit = self.misfit(best) * math.sqrt(lenience) + self.noise(best)
+        if self.misfit(best) > self.noise(best):
+            # In few rows the best misfit may be far below that of the true, round weights.
+            limit = max(limit, np.hypot.reduce(best * self.step) * math.sqrt(_LENIENCE / 12))
+            # A plain sum comes first, or a part that varies by only a step would be dropped.
+            summed = np.where(np.abs(np.rint(best)) == 1, np.rint(best), 0)
+            summed[:first], others = 0, [i for i in terms if i < first]
+            if self.misfit(self.refit(summed, others)) <= limit:
+                others = self._needed(summed, others, limit)
+                return self._round(self.refit(summed, others), others, limit)
 
         terms = self._needed(alone, terms, limit)
         weights = self.refit(alone, terms)
         unit = min((i for i in (subject, *terms) if i >= first), key=lambda i: abs(weights[i]))
-        weights, limit = weights / weights[unit], limit / abs(weights[unit])
+        free = [i for i in (subject, *terms) if i != unit]
+        return self._round(weights / weights[unit], free, limit / abs(weights[unit]))
+
+    def _round(self, weights: np.ndarray, free: list[int], limit: float) -> np.ndarray:
         # The constant goes last, as it makes up for the rounding of the others.
-        free = sorted({subject, *terms} - {unit}, key=lambda i: (i == 0, -self.size[i]))
+        free = sorted(free, key=lambda i: (i == 0, -self.size[i]))
         while free:
             weights = self._shortened(weights, free.pop(0), free, limit)
         return weights
 
-    def _needed(self, alone: np.ndarray, terms: list[int], limit: float) -> list[int]:
+    def _needed(self, fixed: np.ndarray, terms: list[int], limit: float) -> list[int]:
         """Backward elimination: drop the terms whose loss costs least, many at a time."""
-        target = self.root @ alone
+        target = self.root @ fixed
         while terms:
             basis, upper = np.linalg.qr(self.root[:, terms] / self.size[terms])
             inverse = np.linalg.inv(upper)
             cost = np.abs(inverse @ (basis.T @ target)) / np.hypot.reduce(inverse, axis=1)
             terms = [terms[i] for i in np.argsort(-cost, kind="stable")]
-            last = np.linalg.qr(np.c_[self.root[:, terms], target], mode="r")[:, -1]
+            last = np.linalg.qr(np.c_[self.root[:, terms], target]).R[:, -1]
             misfit_of_leading = np.hypot.accumulate(np.abs(last[::-1]))[::-1]
             needed = np.count_nonzero(misfit_of_leading > limit)
             if needed >= len(terms):

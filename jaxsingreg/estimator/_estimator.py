@@ -15,7 +15,7 @@ from ._auto import Decision, decide
 from ._frames import Columns, read
 from ._rounding import Rounding, rounding_of
 from ._summary import RegressionSummary, summarise
-from ._table import Table, as_plain, from_plain, on_host, sample_of
+from ._table import Table, as_plain, from_plain, sample_of, solve
 from ._typos import find_broken
 
 
@@ -56,10 +56,10 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
     >>> import numpy as np
     >>> from jaxsingreg.estimator import SingularRegression
     >>> rng = np.random.default_rng(0)
-    >>> x, shares = rng.normal(size=(50, 2)), rng.dirichlet([2, 3, 5], 50).round(3)
+    >>> x, shares = rng.normal(size=(50, 1)), rng.dirichlet([2, 3], 50).round(3)
     >>> model = SingularRegression().fit(x, shares)
     >>> model.rank_, model.summary().relations
-    (2, ['y0 + y1 + y2 = 1'])
+    (1, ['y0 + y1 = 1'])
     """
 
     def __init__(
@@ -91,16 +91,15 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
         sample = sample_of(len(table.y))
 
         rank = as_rank(self.rank, table.y.shape[1])
-        with on_host():
-            stats = table.compress()
-            decision, rounding = self._decide(table, stats, sample)
-            broken = find_broken(table, sample, decision, rounding)
-            fit, resolution = decision.fit, decision.resolution
-            if rank is not None:
-                # Steps that reveal nothing would only distort which direction is weakest.
-                is_idle = isinstance(self.resolution, str) and not decision.by_rounding
-                resolution = None if is_idle else resolution
-                fit = stats.fit(rank=rank, resolution=resolution, rtol=self.rtol)
+        stats = table.compress()
+        decision, rounding = self._decide(table, stats, sample)
+        broken = find_broken(table, sample, decision, rounding)
+        fit, resolution = decision.fit, decision.resolution
+        if rank is not None:
+            # Steps that reveal nothing would only distort which direction is weakest.
+            is_idle = isinstance(self.resolution, str) and not decision.by_rounding
+            resolution = None if is_idle else resolution
+            fit = solve(stats, rank=rank, resolution=resolution, rtol=self.rtol)
         if fit.status & Status.NONFINITE:
             raise ValueError("the covariance of these data overflows float64; rescale them")
 
@@ -129,16 +128,13 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def summary(self, level: float = 0.95) -> RegressionSummary:
         """The ranks, the relations by name, and the coefficients with intervals at `level`."""
-        fit = self.fit_
-        with on_host():
-            return summarise(fit, self._stats, self._record, level)
+        return summarise(self.fit_, self._stats, self._record, level)
 
     @functools.cached_property
     def fit_(self) -> Fit:
         """The underlying `Fit`, for standard errors, intervals and `linear_hypothesis`."""
         check_is_fitted(self)
-        with on_host():
-            return self._stats.fit(**self._record["options"])
+        return solve(self._stats, **self._record["options"])
 
     @functools.cached_property
     def _stats(self) -> SufficientStats:
@@ -146,7 +142,7 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         # The classes of results change between releases, so none of them is stored.
-        state = dict(super().__getstate__())
+        state = dict(vars(self))
         state.pop("fit_", None)
         if (stats := state.pop("_stats", None)) is not None:
             state["_record"] = {"stats": as_plain(stats)} | self._record
@@ -183,7 +179,7 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
         steps = as_resolution(self.resolution, responses)
         steps = None if steps is None else np.array(steps, float)
         rounding = Rounding.given(np.zeros(responses) if steps is None else steps)
-        return Decision(stats.fit(resolution=steps, rtol=self.rtol), steps), rounding
+        return Decision(solve(stats, resolution=steps, rtol=self.rtol), steps), rounding
 
     def _publish(self, fit: Fit, responses: Columns) -> None:
         coef, intercept = np.array(fit.coef), np.array(fit.intercept)

@@ -33,17 +33,24 @@ def listing(items: Sequence[Any]) -> str:
 
 
 def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1) -> Columns:
-    """`data` in float32 if all of it is, else in float64. An array needs `fewest` columns."""
-    frame = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
+    """`data` in float32 if all of it is, else in float64.
+
+    It needs `fewest` columns, though a frame of regressors may have none.
+    """
+    frame = nw.from_native(data, allow_series=True, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"{name} is a lazy frame; collect it first")
     names, index, is_vector = None, None, isinstance(frame, nw.Series)
     if isinstance(frame, nw.Series):
-        names = [frame.name] if frame.name else None
-        frame = frame.alias(frame.name or name).to_frame()
-    elif isinstance(frame, nw.DataFrame):
-        names = [str(column) for column in frame.columns]
+        frame = frame.alias(frame.name or "").to_frame()
     if isinstance(frame, nw.DataFrame):
-        data, index, fewest = _numbers(name, frame), nw.maybe_get_index(frame), 0
-        data = data[:, 0] if is_vector else data
+        # The numbers that pandas gives to unnamed columns would read as constants.
+        if not any(isinstance(column, int) or column == "" for column in frame.columns):
+            names = [str(column) for column in frame.columns]
+        data, index = _numbers(name, frame), nw.maybe_get_index(frame)
+        data, fewest = data[:, 0] if is_vector else data, min(fewest, int(vector_allowed))
+    elif isinstance(data, np.ma.MaskedArray):
+        data = data.astype(float).filled(np.nan)
     # NumPy's stubs and scikit-learn's defaults say less than these arguments allow.
     options: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
     values = check_array(
@@ -71,7 +78,7 @@ def _numbers(name: str, frame: nw.DataFrame[Any]) -> np.ndarray:
     if not schema:
         return np.empty((len(frame), 0))
     if len(set(schema.values())) == 1:
-        values = frame.to_numpy()
+        values = np.asarray(frame.to_native())
         if values.dtype != object:
             return values
     # Mixed and nullable columns would otherwise meet as Python objects.

@@ -1,24 +1,28 @@
 """What a fit found, in words and a table, for terminals and notebooks."""
 
 import dataclasses
+import functools
 import html
 from typing import Any
 
 import numpy as np
 
+from .._core.inputs import as_level
 from .._regression.result import Fit
 from .._regression.stats import SufficientStats
 from .._regression.status import ADVICE, Status
 from ._auto import GAP
 from ._equations import Equation, equations_of
 from ._frames import listing
-from ._table import as_plain, root_of
+from ._table import as_plain, root_of, solve
 from ._typos import BrokenRelation
 
 _LABELS = 2
+# An equation whose misfit is more than this share of its spread is just a regression.
+_NEAR = 0.02
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class RegressionSummary:
     """The report of `SingularRegression.summary`. Print it, or show it in a notebook.
 
@@ -28,17 +32,24 @@ class RegressionSummary:
         The exact relations that involve a response, and those among the regressors.
     broken
         Identities that hold on all but a few rows.
-    coefficients
-        The table by columns, ready for `pandas.DataFrame` or `polars.DataFrame`: `response`,
-        `term`, `coef`, `stderr`, `t`, `pvalue`, `lower` and `upper`.
     """
 
     relations: list[str]
     collinear: list[str]
     broken: list[BrokenRelation]
-    coefficients: dict[str, np.ndarray]
     _sections: dict[str, list[str]]
+    _fit: Fit
+    _names: list[str]
+    _intercept: bool
     _level: float
+
+    @functools.cached_property
+    def coefficients(self) -> dict[str, np.ndarray]:
+        """The table by columns, ready for `pandas.DataFrame` or `polars.DataFrame`.
+
+        They are `response`, `term`, `coef`, `stderr`, `t`, `pvalue`, `lower` and `upper`.
+        """
+        return _coefficients(self._fit, self._names, self._intercept, self._level)
 
     def __repr__(self) -> str:
         blocks = [
@@ -46,11 +57,8 @@ class RegressionSummary:
         ]
         rows = self._cells()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = [str.ljust] * _LABELS + [str.rjust] * (len(widths) - _LABELS)
-        table = [
-            "  ".join(align(*cell) for align, *cell in zip(aligns, row, widths, strict=True))
-            for row in rows
-        ]
+        forms = [f"{'<' if i < _LABELS else '>'}{width}" for i, width in enumerate(widths)]
+        table = ["  ".join(map(format, row, forms)) for row in rows]
         table.insert(1, "-" * len(table[0]))
         return "\n\n".join("\n".join(map(str.rstrip, block)) for block in (*blocks, table))
 
@@ -88,7 +96,7 @@ def summarise(
     fit: Fit, stats: SufficientStats, record: dict[str, Any], level: float
 ) -> RegressionSummary:
     plain, names, (p, n) = as_plain(stats), record["names"], fit.coef.shape
-    collinear, relations = equations_of(fit, plain)
+    collinear, relations = equations_of(fit, plain, record["steps"])
     broken = [BrokenRelation(equation, list(rows)) for equation, rows in record["broken"]]
     known = {equation.text(names) for equation in relations} | {b.equation for b in broken}
     notes = [f"{flag.name}: {advice}" for flag, advice in ADVICE.items() if fit.status & flag]
@@ -122,20 +130,24 @@ def summarise(
         relations=[equation.text(names) for equation in relations],
         collinear=[equation.text(names) for equation in collinear],
         broken=broken,
-        coefficients=_coefficients(fit, names, plain["intercept"], level),
         _sections={title: body for title, body in sections.items() if body},
-        _level=level,
+        _fit=fit,
+        _names=names,
+        _intercept=plain["intercept"],
+        _level=float(as_level(level)),
     )
 
 
 def _near_relations(
     fit: Fit, stats: SufficientStats, plain: dict[str, Any], record: dict[str, Any]
 ) -> list[Equation]:
-    """The relations if every direction within the gap above rounding were dropped."""
-    if not record["steps"].any():
+    """Those that rounding could explain, or else the close ones within the gap above it."""
+    steps, rtol = record["steps"], record["options"]["rtol"]
+    if not steps.any():
         return []
-    lenient = stats.fit(resolution=GAP * record["steps"], rtol=record["options"]["rtol"])
-    return equations_of(lenient, plain)[1] if lenient.rank < fit.rank else []
+    lenient = solve(stats, resolution=steps if record["doubt"] else GAP * steps, rtol=rtol)
+    found = equations_of(lenient, plain, steps)[1] if lenient.rank < fit.rank else []
+    return [e for e in found if record["doubt"] or e.misfit < _NEAR * e.spread]
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._core.host import host_rule
+from .._core.host import _in_float64
 from .._core.inputs import Rows, padded
 from .._core.merge import combine, one_tier
 from .._core.reduce import Triangle
 from .._regression.result import Fit
-from .._regression.stats import SufficientStats, carriers_of
+from .._regression.stats import _READ_ELEMENTS, SufficientStats, _from_chunk, carriers_of
 
 # Digits and typing errors are looked for in this many rows. Shorter tables are padded to
 # the same length, so that folds and samples all share one compilation.
@@ -25,11 +25,6 @@ def sample_of(rows: int) -> np.ndarray:
     if rows <= SAMPLE_ROWS:
         return np.arange(rows)
     return np.sort(np.random.default_rng(0).choice(rows, SAMPLE_ROWS, replace=False))
-
-
-def on_host() -> Any:
-    """A context in which the host rule gives float64 NumPy results, even if x64 is on."""
-    return jax.enable_x64(False)
 
 
 class Table(NamedTuple):
@@ -46,10 +41,12 @@ class Table(NamedTuple):
         return self._replace(x=self.x[rows], y=self.y[rows], weights=weights)
 
     def compress(self) -> SufficientStats:
-        rows = padded(Rows(self.x, self.y, self.weights), max(len(self.y), SAMPLE_ROWS))
-        return SufficientStats.from_data(
-            rows.x, rows.y, intercept=self.intercept, weights=rows.weights
-        )
+        """Float64 statistics on the device. Those of a short table are not waited for."""
+        x, y, weights = padded(Rows(self.x, self.y, self.weights), max(len(self.y), SAMPLE_ROWS))
+        with _in_float64():
+            if x.size + y.size <= _READ_ELEMENTS:
+                return _from_chunk(x, y, weights, self.intercept, 0)
+            return SufficientStats.from_data(x, y, intercept=self.intercept, weights=weights)
 
     def residuals(self, fit: Fit, directions: Any) -> np.ndarray:
         """The residuals along each row of `directions`, as `(directions, rows)`."""
@@ -59,21 +56,27 @@ class Table(NamedTuple):
         return along
 
 
+def solve(stats: SufficientStats, **options: Any) -> Fit:
+    """The fit as float64 NumPy arrays, whether or not x64 is on."""
+    with _in_float64():
+        return jax.tree.map(np.array, stats.fit(**options))
+
+
 def as_plain(stats: SufficientStats) -> dict[str, Any]:
     """The statistics as NumPy arrays and numbers. Pickles hold this, so keep its meaning.
 
     `factor`, `shift`, `nobs` and `rows_used` are those of the `Triangle` of `[1 x y]`, and
     `cutoffs` the relative rounding of `x` and of `y`.
     """
-    with on_host():
-        triangle = _combined(stats)
+    with _in_float64():
+        triangle = jax.tree.map(np.array, _combined(stats))
     layout = {"regressors": stats._regressors, "intercept": stats._intercept}
-    return triangle._asdict() | layout | {"cutoffs": np.asarray(stats._cutoffs)}
+    return triangle._asdict() | layout | {"cutoffs": np.array(stats._cutoffs)}
 
 
 def from_plain(plain: dict[str, Any]) -> SufficientStats:
     triangle = Triangle(*(plain[field] for field in ("factor", "shift", "nobs", "rows_used")))
-    with on_host():
+    with _in_float64():
         return _restored(triangle, plain["cutoffs"], plain["regressors"], plain["intercept"])
 
 
@@ -88,13 +91,11 @@ def root_of(plain: dict[str, Any]) -> np.ndarray:
     return factor + np.outer(factor[:, 0], np.r_[0, plain["shift"]])
 
 
-@host_rule
 @jax.jit
 def _combined(stats: SufficientStats) -> Triangle:
     return combine(stats._tiers.triangles)
 
 
-@host_rule
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _restored(triangle: Triangle, cutoffs: Array, n: int, intercept: bool) -> SufficientStats:
     carriers = carriers_of(triangle, intercept)
