@@ -11,6 +11,8 @@ from jax import Array, lax
 from .._core.arithmetic import apply, gram, norm, product, safe_sqrt, symmetric
 from .._core.inputs import cast
 
+_SHORT = 8
+
 
 class Parameters(NamedTuple):
     """The arrays of a `StateSpace`.
@@ -41,6 +43,8 @@ def forcing(model: Parameters, inputs: Array) -> tuple[Array, Array]:
 
 def step_product(matrix: Array, vector: Array) -> Array:
     """`matrix @ vector` inside a loop over time, where a lane axis lets a short one fuse."""
+    if len(vector) > _SHORT:
+        return apply(matrix, vector)
     return apply(matrix[..., None], vector[..., None])[..., 0]
 
 

@@ -4,24 +4,27 @@
 the digits logged, and that rounding identifies nothing.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._core.arithmetic import apply, finite_or_zero, or_one, product, safe_sqrt
 from .._core.batching import broadcast_lanes, run_kernel
-from .._core.factor import in_lanes
+from .._core.factor import identity, in_lanes, solve_upper
 from .._core.inputs import Rows
 from .._core.rank import as_floor, reveal
 from .._core.reduce import centred, cpu_chunk
 from .._core.span import Span, differentiable_span, span_of
+from .._core.tangents import carried_by
+from .._regression.moments import row_moments
 from .._regression.result import Fit
 from .._regression.solve import Layout
 from .._regression.stats import Carriers, compress
+from ._branching import in_any_member
 
 _DIRECTIONS_SHOWN = 5
 # A term whose share of a combination is smaller than this is left out of the message.
@@ -41,6 +44,8 @@ class Design(NamedTuple):
         How much of each counts as no movement.
     """
 
+    data: Rows
+    intercept: bool
     moments: Carriers
     spread: Array
     factor: Array
@@ -57,23 +62,47 @@ def summarise(
     values = centred(triangle, intercept)
     spread = or_one(moments.scale) * safe_sqrt(jnp.diagonal(moments.cov))
     floor = as_floor(jnp.maximum(of_size * values.scale, of_spread * values.spread))
-    return Design(moments, spread, values.factor, floor, triangle.rows_used)
+    return Design(rows, intercept, moments, spread, values.factor, floor, triangle.rows_used)
 
 
-def excited_part(design: Design) -> Span:
-    """The span of the movement above the floors. Its `relations` are at rest."""
-    columns, scale = len(design.floor), or_one(design.moments.scale)
+def allow_for_rest(fit: Fit, design: Design, wanted: Array) -> tuple[Fit, Array]:
+    """The fit, without its guesses if `wanted`, and orthonormal rows for what was at rest."""
+    columns, intercept = len(design.floor), design.intercept
+    chunk = cpu_chunk(columns, columns)
 
-    def kernel(*args: Any) -> Span:
+    def clearly_moved(*args: Any) -> Array:
+        factor, floor = broadcast_lanes(jax.tree.map(in_lanes, args))
+        inverse = solve_upper(factor / floor[None], identity(factor, columns))
+        return jnp.square(inverse).sum(0).sum(0) < 1
+
+    def moving_part(*args: Any) -> Span:
         factor, floor = broadcast_lanes(jax.tree.map(in_lanes, args))
         return span_of(reveal(factor / floor[None], columns)[0], floor, 1.0)[0]
 
-    span = run_kernel(kernel, design.factor, design.floor, cpu_chunk=cpu_chunk(columns, columns))
-    return differentiable_span(span, design.moments.cov, scale)
+    def careful() -> tuple[Array, Array, Array]:
+        # A carrier of its own keeps this branch's derivative from costing the other anything.
+        x, y, weights = jax.tree.map(jnp.asarray, design.data)
+        moments = lax.stop_gradient(design.moments)
+        carrier = row_moments(x, y, weights, moments.mean, moments.scale, intercept)[0]
+        mean, cov = carrier.mean * or_one(moments.scale), carrier.cov
+        mean, cov = carried_by((moments.mean, moments.cov), (mean, cov))
+        span = run_kernel(moving_part, design.factor, design.floor, cpu_chunk=chunk)
+        span = differentiable_span(span, cov, or_one(moments.scale))
+        more = span.rank < fit.x_rank - int(intercept)
+        guesses = jnp.where(wanted & more, _guesses(fit, design, span, cov), 0)
+        at_rest = jnp.where(more, span.relations, fit.coef_null_space)
+        return fit.coef - guesses, fit.intercept + apply(guesses, mean), at_rest
+
+    # No direction is shorter than the reciprocal of the inverse's Frobenius norm.
+    doubtful = ~run_kernel(clearly_moved, design.factor, design.floor, cpu_chunk=chunk)
+    coef, constant, at_rest = lax.cond(
+        in_any_member(doubtful), careful, lambda: (fit.coef, fit.intercept, fit.coef_null_space)
+    )
+    return dataclasses.replace(fit, coef=coef, intercept=constant), at_rest
 
 
-def without_guesses(fit: Fit, design: Design, span: Span, wanted: Array) -> Fit:
-    """Remove what noise put into the coefficients along the directions at rest, if `wanted`.
+def _guesses(fit: Fit, design: Design, span: Span, cov: Array) -> Array:
+    """What noise put into the coefficients along the directions outside `span`.
 
     There, least squares divides the noise by the rounding of the inputs. What exact
     relations determine stays, and so does a response that stands out from the noise.
@@ -81,9 +110,7 @@ def without_guesses(fit: Fit, design: Design, span: Span, wanted: Array) -> Fit:
     coef, factor, whitener = finite_or_zero((fit.coef, fit.cov_factor, fit._whitener))
     at_rest, scale = span.relations, or_one(design.moments.scale)
     # Each direction less its regression on those that moved, which are thereby refitted.
-    pushed = product(
-        product(at_rest * scale[None], design.moments.cov) * scale[None], span.whitener
-    )
+    pushed = product(product(at_rest * scale[None], cov) * scale[None], span.whitener)
     directions = at_rest - product(pushed, span.whitener.T)
     white = product(product(whitener.T, factor).T, product(whitener.T, product(coef, at_rest.T)))
     guesses = product(white, directions)
@@ -91,9 +118,7 @@ def without_guesses(fit: Fit, design: Design, span: Span, wanted: Array) -> Fit:
     growth = jnp.square(product(design.factor, guesses.T)).sum(0)
     ratio = (design.rows - fit.x_rank).astype(growth.dtype) * jnp.log1p(growth)
     is_noise = ratio < (_SIGNIFICANT + 2 * (len(at_rest) - span.rank)).astype(ratio.dtype)
-    removed = product(factor, jnp.where((wanted & is_noise)[:, None], guesses, 0))
-    changed = fit.coef - removed, fit.intercept + apply(removed, design.moments.mean)
-    return eqx.tree_at(lambda fit: (fit.coef, fit.intercept), fit, changed)
+    return product(factor, jnp.where(is_noise[:, None], guesses, 0))
 
 
 def raise_if_poor(directions: Any, spread: Any, names: tuple[str, ...]) -> None:

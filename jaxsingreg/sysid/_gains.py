@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from .._core.arithmetic import diagonal, gram, or_one, pad_to
 from .._core.batching import broadcast_lanes, run_kernel, where_needed
 from .._core.factor import in_lanes
 from .._core.tangents import carried_by
+from ._branching import in_any_member
 from ._drift import Drift, drift
 from ._dynamics import Parameters
 from ._riccati import Steps, System, corrected, matrices_of, step
@@ -110,7 +110,7 @@ def gains(
             steps, used, admitted, use(stable), second.slack, volumes, settled & second.settled
         )
 
-    result = lax.cond(_in_any_member(implied.any()), singular, regular)
+    result = lax.cond(in_any_member(implied.any()), singular, regular)
     # Only their derivatives depend on the branch, and values that pass through are copied.
     return result._replace(steps=carried_by(values, result.steps))
 
@@ -204,14 +204,3 @@ def _error_systems(model: Parameters, transition: Array, errors: Errors) -> Syst
         start=jnp.zeros_like(transition, shape=(3, n, n)),
         level=jnp.ones_like(level, shape=(3, p)).at[0].set(level),
     )
-
-
-# Under vmap a condition that varies runs both branches, so ask it of the whole batch.
-@custom_vmap
-def _in_any_member(flag: Array) -> Array:
-    return flag
-
-
-@_in_any_member.def_vmap
-def _(_size: int, _batched: list[Any], flags: Array) -> tuple[Array, bool]:
-    return _in_any_member(flags.any()), False

@@ -17,7 +17,7 @@ from .._core.results import describe
 from .._regression.fit import fit
 from .._regression.result import Fit
 from ._dynamics import Parameters
-from ._excitation import excited_part, raise_if_poor, summarise, without_guesses
+from ._excitation import allow_for_rest, raise_if_poor, summarise
 from ._model import StateSpace
 from ._records import Regression, as_order, lagged_rows, measured_rows
 
@@ -147,13 +147,12 @@ def _to_model(
     mean = spread = result.coef[0]
     if len(at_rest):
         x, weights, rtol, loose = cast(data, dtype)
+        # This never holds, but keeps two batched factorisations from running at once.
+        x = jnp.where((result.status < 0) & (result._whitener[0, 0] > 0), 0, x)
         design = summarise(x, weights, centred, jnp.asarray(rtol, dtype), loose)
         mean, spread = design.moments.mean, design.spread
         if m:
-            span = excited_part(design)
-            more = span.rank < result.x_rank - int(centred)
-            at_rest = jnp.where(more, span.relations, at_rest)
-            result = without_guesses(result, design, span, more & by_default)
+            result, at_rest = allow_for_rest(result, design, by_default)
 
     coef, constant, factor = result.coef, result.intercept, result.cov_factor
     p = len(coef) - (0 if lagged else n)

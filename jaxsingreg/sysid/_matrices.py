@@ -86,5 +86,10 @@ def start_factor(value: Any, n: int) -> Data:
         return analyse_cov("x0_cov", _matrix("x0_cov", cov, n, n)).factor
     if isinstance(cov, np.ndarray) and not 0 <= cov < np.inf:
         raise ValueError(f"x0_cov is {value}, but a variance must be finite and not negative")
-    variances = jnp.repeat(jnp.asarray(cov), n)
+    return _equal_variances(cov, n)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _equal_variances(variance: Array, n: int) -> Array:
+    variances = jnp.repeat(variance, n)
     return jnp.diag(jnp.where(variances < 0, jnp.nan, safe_sqrt(variances)))

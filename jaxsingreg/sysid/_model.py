@@ -87,7 +87,7 @@ class StateSpace(eqx.Module):
         state_offset: Any = 0,
         output_offset: Any = 0,
     ) -> None:
-        self._store(as_parameters((A, B, C, D), (state_offset, output_offset), cov=cov))
+        _store(self, as_parameters((A, B, C, D), (state_offset, output_offset), cov=cov))
 
     @classmethod
     def from_factor(
@@ -130,12 +130,8 @@ class StateSpace(eqx.Module):
     @classmethod
     def _assemble(cls, parameters: Parameters) -> "StateSpace":
         self = object.__new__(cls)
-        self._store(parameters)
+        _store(self, parameters)
         return self
-
-    def _store(self, parameters: Parameters) -> None:
-        for name, value in zip(_FIELDS, parameters, strict=True):
-            object.__setattr__(self, name, value)
 
     @property
     @host_rule
@@ -169,7 +165,7 @@ class StateSpace(eqx.Module):
     @host_rule
     def impulse_response(self, steps: int) -> Float[Array, "*batch steps p m"]:
         """`D, C B, C A B, …`: the outputs after a unit pulse in each input."""
-        return _dynamics.impulse_response(self._arrays(), as_count("steps", steps))
+        return _dynamics.impulse_response(_arrays(self), as_count("steps", steps))
 
     @host_rule
     def simulate(
@@ -188,7 +184,7 @@ class StateSpace(eqx.Module):
         steps
             `T`, for a model without inputs.
         """
-        model = self._single()
+        model = _single(self)
         if key is not None and (
             not hasattr(key, "dtype") or jnp.issubdtype(key.dtype, np.floating)
         ):
@@ -196,10 +192,12 @@ class StateSpace(eqx.Module):
         if inputs is None and steps is None and not model.B.shape[1]:
             raise ValueError("this model has no inputs, so give the length of the run as steps")
         length = None if steps is None else as_count("steps", steps)
-        inputs = self._inputs(inputs, length or 0)
+        inputs = _inputs(model, inputs, length or 0)
         if length not in (None, len(inputs)):
             raise ValueError(f"steps is {steps}, but inputs has {len(inputs)} rows; give only one")
-        return _dynamics.simulate(model, key, inputs, self._start(x0), self._dtype(inputs))
+        return _dynamics.simulate(
+            model, key, inputs, _start(model, x0), working_dtype(model.A, inputs)
+        )
 
     @host_rule
     def filter(
@@ -230,8 +228,9 @@ class StateSpace(eqx.Module):
             The spread, relative to the terms that cancel, below which an output or a
             state is known exactly. By default 1.5e-11 in float64 and 5e-5 in float32.
         """
-        model, outputs, inputs = self._record(outputs, inputs)
-        dtype, start = self._dtype(outputs, inputs), self._start(x0)
+        model = _single(self)
+        outputs, inputs = _record(model, outputs, inputs)
+        dtype, start = working_dtype(model.A, outputs, inputs), _start(model, x0)
         if x0_cov is not None:
             factor = start_factor(x0_cov, len(start))
         else:
@@ -239,7 +238,7 @@ class StateSpace(eqx.Module):
         steps = as_resolution(0 if resolution is None else resolution, outputs.shape[1])
         cutoff = max(cutoff_for(a) for a in (self.A, outputs, inputs) if a.size or a is self.A)
         return run_filter(
-            model, outputs, inputs, start, factor, steps, self._rtol(rtol), cutoff, dtype
+            model, outputs, inputs, start, factor, steps, _rtol(model, rtol), cutoff, dtype
         )
 
     @host_rule
@@ -268,7 +267,8 @@ class StateSpace(eqx.Module):
         The `(T, p)` predictions, or those and their covariances.
         """
         steps, return_cov = as_count("steps", steps), as_flag("return_cov", return_cov)
-        model, outputs, inputs = self._record(outputs, inputs)
+        model = _single(self)
+        outputs, inputs = _record(model, outputs, inputs)
         filtered = self.filter(outputs, inputs, **filter_options)
         covs = filtered.predicted_cov if return_cov else None
         mean, cov = _dynamics.look_ahead(model, inputs, filtered.predicted_states, covs, steps)
@@ -283,8 +283,9 @@ class StateSpace(eqx.Module):
         `from_innovations` turns them into a model of the same outputs. The filter's
         covariance is iterated for at most `max_steps`; `rtol` is as for `filter`.
         """
-        self._need_outputs()
-        return steady_state(self._arrays(), self._rtol(rtol), as_count("max_steps", max_steps))
+        model = _arrays(self)
+        _need_outputs(model)
+        return steady_state(model, _rtol(model, rtol), as_count("max_steps", max_steps))
 
     def to_control(self, dt: float | bool = True) -> Any:
         """A python-control system with sampling time `dt`, without noise or offsets."""
@@ -292,7 +293,7 @@ class StateSpace(eqx.Module):
             import control
         if not isinstance(dt, numbers.Real) or not 0 < float(dt) < math.inf:
             raise ValueError(f"dt is {dt!r}, but must be a positive sampling time, or True")
-        matrices = [np.asarray(a, float) for a in self._single()[:4]]
+        matrices = [np.asarray(a, float) for a in _single(self)[:4]]
         if any(a.shape == (1, 0) for a in matrices):
             raise ValueError(
                 "python-control cannot hold one state or one output without inputs; build "
@@ -303,53 +304,62 @@ class StateSpace(eqx.Module):
     def __repr__(self) -> str:
         return describe(self, "A", "B", "C", "D", "cov_factor", "state_offset", "output_offset")
 
-    def _arrays(self) -> Parameters:
-        return Parameters(*(getattr(self, name) for name in _FIELDS))
-
-    def _single(self) -> Parameters:
-        check_single(self, self.A.ndim - 2)
-        return self._arrays()
-
-    def _dtype(self, *series: Data) -> np.dtype:
-        return working_dtype(self.A, *series)
-
-    def _rtol(self, rtol: Any) -> Data:
-        given = as_rtol(recursion_cutoff(cutoff_for(self.A)) if rtol is None else rtol)
-        assert given is not None
-        return given
-
-    def _start(self, x0: Any) -> Data:
-        return self.x0 if x0 is None else as_vector("x0", x0, len(self.A))
-
-    def _need_outputs(self) -> None:
-        if not self.C.shape[-2]:
-            raise ValueError(
-                "this model has no outputs to filter; to treat measured states as such, "
-                "pass them to fit_state_space as outputs too"
-            )
-
-    def _inputs(self, value: Any, length: int) -> Data:
-        m = self.B.shape[1]
-        if value is None:
-            if m:
-                raise ValueError(f"this model has {m} input(s); pass inputs of shape (T, {m})")
-            return np.zeros((length, 0), np.float32)
-        inputs = _series("inputs", value, m)
-        check_complete("inputs", inputs, "only outputs may be missing, so fill the gap")
-        return inputs
-
-    def _record(self, outputs: Any, inputs: Any) -> tuple[Parameters, Data, Data]:
-        model = self._single()
-        self._need_outputs()
-        outputs = _series("outputs", outputs, len(self.C))
-        if isinstance(outputs, np.ndarray):
-            check_complete("outputs", np.where(np.isnan(outputs), 0, outputs), "mark gaps with NaN")
-        inputs = self._inputs(inputs, len(outputs))
-        check_length("inputs", inputs, [len(outputs)], "outputs", outputs)
-        return model, outputs, inputs
-
 
 _FIELDS = (*Parameters._fields[:-1], "_memory")
+
+
+# These are no methods, because equinox takes longer to bind one than most take to run.
+def _store(model: StateSpace, parameters: Parameters) -> None:
+    for name, value in zip(_FIELDS, parameters, strict=True):
+        object.__setattr__(model, name, value)
+
+
+def _arrays(model: StateSpace) -> Parameters:
+    return Parameters(*(getattr(model, name) for name in _FIELDS))
+
+
+def _single(model: StateSpace) -> Parameters:
+    check_single(model, model.A.ndim - 2)
+    return _arrays(model)
+
+
+def _rtol(model: Parameters, rtol: Any) -> Data:
+    given = as_rtol(recursion_cutoff(cutoff_for(model.A)) if rtol is None else rtol)
+    assert given is not None
+    return given
+
+
+def _start(model: Parameters, x0: Any) -> Data:
+    return model.x0 if x0 is None else as_vector("x0", x0, len(model.A))
+
+
+def _need_outputs(model: Parameters) -> None:
+    if not model.C.shape[-2]:
+        raise ValueError(
+            "this model has no outputs to filter; to treat measured states as such, "
+            "pass them to fit_state_space as outputs too"
+        )
+
+
+def _inputs(model: Parameters, value: Any, length: int) -> Data:
+    m = model.B.shape[1]
+    if value is None:
+        if m:
+            raise ValueError(f"this model has {m} input(s); pass inputs of shape (T, {m})")
+        return np.zeros((length, 0), np.float32)
+    inputs = _series("inputs", value, m)
+    check_complete("inputs", inputs, "only outputs may be missing, so fill the gap")
+    return inputs
+
+
+def _record(model: Parameters, outputs: Any, inputs: Any) -> tuple[Data, Data]:
+    _need_outputs(model)
+    outputs = _series("outputs", outputs, len(model.C))
+    if isinstance(outputs, np.ndarray):
+        check_complete("outputs", np.where(np.isnan(outputs), 0, outputs), "mark gaps with NaN")
+    inputs = _inputs(model, inputs, len(outputs))
+    check_length("inputs", inputs, [len(outputs)], "outputs", outputs)
+    return outputs, inputs
 
 
 def _series(name: str, value: Any, columns: int) -> Data:

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -149,6 +150,21 @@ def _join(parts: Sequence[Data], axis: int) -> Any:
 _Piece = tuple[str, Data, int, int]
 
 
+def _sides(arrays: list[list[list[Data]]], ranges: tuple) -> list[Data]:
+    """For each side of the regression: its pieces side by side, run below run."""
+
+    def cut(series: Data, rows: tuple[int, int]) -> Data:
+        return series[rows[0] : rows[1]]
+
+    return [
+        _join([_join(list(map(cut, *run)), 1) for run in zip(*side, strict=True)], 0)
+        for side in zip(arrays, ranges, strict=True)
+    ]
+
+
+_compiled_sides = jax.jit(_sides, static_argnums=1)
+
+
 def _stack(
     runs: Sequence[tuple[list[_Piece], list[_Piece]]], weights: list[Data] | None, inputs: int
 ) -> Regression:
@@ -163,8 +179,12 @@ def _stack(
         for name, (series, rows) in needed.items():
             check_complete(name, series, _GAP_ADVICE, ~rows)
 
-    def side(which: int) -> Data:
-        return _join([_join([a[i:j] for _, a, i, j in run[which]], 1) for run in runs], 0)
+    arrays = [[[a for _, a, _, _ in run[side]] for run in runs] for side in (0, 1)]
+    ranges = tuple(
+        tuple(tuple(piece[2:] for piece in run[side]) for run in runs) for side in (0, 1)
+    )
+    # One call, where each slice of a JAX array would be another.
+    sides = (_compiled_sides if holds_jax(arrays) else _sides)(arrays, ranges)
 
     series = [a for x, y in runs for _, a, _, _ in x + y if a.size]
     rtol = max(map(cutoff_for, series))
@@ -175,7 +195,7 @@ def _stack(
     if inputs:
         rtol = max(rtol, 4 * growth * default_cutoff(np.float64))
     joined = _join(weights, 0) if weights else None
-    return Regression(side(0), side(1), joined, inputs, rtol, input_rtol)
+    return Regression(sides[0], sides[1], joined, inputs, rtol, input_rtol)
 
 
 def _check_main(name: str, series: Data, least: int, need: str) -> None:

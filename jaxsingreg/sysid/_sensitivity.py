@@ -1,5 +1,7 @@
 """The derivatives of the covariance recursion, from the values that it stored."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,8 +30,8 @@ def differentiable(steps: Steps, system: System, correction: Array | None, stead
         if steady:
             now = jax.tree.map(lambda a: a[0], series)
             forcing, _ = advance(jnp.zeros_like(system.start), now)
-            closed = product(_residual_map(now[0].gain, now[1]), matrices_of(system, now[2])[0])
-            d_start = _lyapunov(closed[: len(forcing)], forcing)
+            stable, transition = corrected(now[0].gain, now[1]), matrices_of(system, now[2])[0]
+            d_start = _lyapunov(_left_by(stable, slice(len(forcing)), transition), forcing)
         else:
             d_start = 2 * symmetric(product(system.start.T, d_system.start))
         d_last, d_steps = lax.scan(advance, d_start, series)
@@ -38,9 +40,11 @@ def differentiable(steps: Steps, system: System, correction: Array | None, stead
     return with_rule(tangent, steps, system, system, correction)
 
 
-def _residual_map(gain: Array, correction: Array | None) -> Array:
-    eye = jnp.eye(len(gain), dtype=gain.dtype)
-    return eye - product(corrected(gain, correction), output_rows(eye, gain.shape[1]))
+def _left_by(gain: Array, rows: slice, tree: Any) -> Any:
+    """These rows of each matrix of `z`, less what the gain makes of the outputs' rows."""
+    return jax.tree.map(
+        lambda a: a[rows] - product(gain[rows], output_rows(a, gain.shape[1])), tree
+    )
 
 
 def _step_tangent(
@@ -50,23 +54,29 @@ def _step_tangent(
     d_matrices: tuple[Array, Array],
     d_cov: Array,
 ) -> tuple[Array, Steps]:
-    # For J = cov z, the residual E z has the covariance E J E', which is stationary in the
-    # gain, and the gain moves by E dJ[:, outputs] W W'.
-    (transition, noise), (d_transition, d_noise) = matrices, d_matrices
-    n, p, whitener = len(d_cov), len(step.whitener), step.whitener
-    moved = 2 * product(d_transition, step.prior_cov) + product(transition, d_cov)
-    d_joint = symmetric(product(moved, transition.T) + 2 * product(d_noise, noise.T))
-    d_cross = output_rows(d_joint, p).T
-    d_outputs = output_rows(d_cross, p)
-    residual = _residual_map(step.gain, correction)
-    d_left = symmetric(product(product(residual, d_joint), residual.T))
+    # The covariance of what the gain leaves of z is stationary in the gain. For J = cov z,
+    # the gain moves by (dJ[:, outputs] - gain dJ[outputs, outputs]) W W'.
+    n, p, whitener, cov = len(d_cov), len(step.whitener), step.whitener, step.prior_cov
+    both, stable = (*matrices, *d_matrices), corrected(step.gain, correction)
+
+    def d_left(rows: slice) -> Array:
+        closed, noise, d_closed, d_noise = _left_by(stable, rows, both)
+        moved = 2 * product(d_closed, cov) + product(closed, d_cov)
+        return symmetric(product(moved, closed.T) + 2 * product(d_noise, noise.T))
+
+    transition, noise, d_transition, d_noise = both
+    seen, heard, d_seen, d_heard = (output_rows(a, p).T for a in both)
+    d_cross = product(transition, product(cov, d_seen) + product(d_cov, seen))
+    d_cross += product(d_transition, product(cov, seen))
+    d_cross += product(d_noise, heard) + product(noise, d_heard)
+    d_outputs = symmetric(output_rows(d_cross, p))
     stretch = product(product(whitener.T, d_outputs), whitener)
-    return d_left[:n, :n], Steps(
+    return d_left(slice(n)), Steps(
         gain=product(product(d_cross - product(step.gain, d_outputs), whitener), whitener.T),
         whitener=-product(whitener, jnp.triu(stretch, 1) + jnp.tril(jnp.triu(stretch)) / 2),
         output_cov=d_outputs,
         prior_cov=d_cov,
-        state_cov=d_left[n + p :, n + p :],
+        state_cov=d_left(slice(n + p, None)),
     )
 
 
