@@ -39,6 +39,8 @@ class Case(NamedTuple):
         Functions of NumPy arrays. They loop over a batch, and have no gradient.
     interfaces
         `grad` differentiates a weighted sum of the answer in the arguments `wrt`.
+    optional
+        Interfaces to leave to the full grid, because another case runs much the same code.
     batch
         The members under `vmap` at the size `"small"`; other sizes get `large_batch`.
     tolerance
@@ -59,6 +61,7 @@ class Case(NamedTuple):
     large_batch: int = 4
     tolerance: float = 1 / 3
     summary: Callable[[Any], Any] = lambda answer: answer
+    optional: tuple[str, ...] = ()
 
 
 def _score(function: Callable[..., Any]) -> Callable[..., jax.Array]:
@@ -135,24 +138,29 @@ def _row(case: Case, size: str, interface: str, dtype: np.dtype, rounds: int) ->
     row = {"function": case.name, "size": f"{count} of {shape}" if batched else shape}
     row |= {"interface": interface, "ours": milliseconds(times["ours"])}
     row |= {"compile s": f"{compile_seconds:.1f}"}
-    if runs:
-        best = min(runs, key=times.__getitem__)
-        ratio = times[best] / times["ours"]
-        row |= {"best peer": best, "its time": milliseconds(times[best])}
-        row |= {"ratio": f"{ratio:.2f}", "target": verdict(ratio, 1)}
-    return row
+    ratios = []
+    for kind, names in (("JAX", case.peers), ("host", hosts)):
+        best = min(names, key=times.__getitem__, default=None)
+        row[f"{kind} peer"] = row[f"{kind} ratio"] = ""
+        if best is not None:
+            ratios.append(times[best] / times["ours"])
+            row[f"{kind} peer"] = f"{best} {milliseconds(times[best])}"
+            row[f"{kind} ratio"] = f"{ratios[-1]:.2f}"
+    # No call into JAX is as quick as a tiny one into NumPy, so eager calls race their own kind.
+    judged = ratios[:1] if interface == "eager" else ratios
+    return row | {"target": verdict(min(judged), 1) if judged else ""}
 
 
 def run_cases(title: str, cases: Iterable[Case], dtype: np.dtype, rounds: int) -> None:
     """Check and time the chosen rows of these cases, and print them as one table."""
     wanted = os.environ.get("JAXSINGREG_CASES", "").split(",")
-    usual = {} if os.environ.get("JAXSINGREG_GRID") == "full" else _USUAL
+    full = os.environ.get("JAXSINGREG_GRID") == "full"
     rows = [
         # There are many rows, so each gets a fifth of the rounds.
         _row(case, size, interface, dtype, max(rounds // 5, 1))
         for case in cases
         for size, interface in itertools.product(case.sizes, case.interfaces)
-        if interface in usual.get(size, INTERFACES)
+        if (full or interface in set(_USUAL.get(size, INTERFACES)) - set(case.optional))
         and any(part in f"{case.name} {size} {interface}" for part in wanted)
     ]
     if rows:

@@ -29,7 +29,7 @@ CVXPY_PROBLEMS = 100
 SHIFTS = (0.3, 0.1, 0.03, 0.01, 0.003)
 
 
-def _by_svd(xp: Any, x: Any, y: Any) -> Any:
+def tls_by_svd(xp: Any, x: Any, y: Any) -> Any:
     n = x.shape[-1]
     relations = xp.linalg.svd(xp.concatenate([x, y], axis=-1), full_matrices=False)[2][..., n:, :]
     return -xp.linalg.solve(relations[..., n:], relations[..., :n])
@@ -44,8 +44,8 @@ def _tls_row(name: str, dtype: np.dtype, rounds: int) -> dict[str, str]:
     data = jax.device_put((x, y))
     ours = compiled(jax.vmap(lambda x, y: eiv.tls(x, y).coef), *data)
     peers = {
-        "stacked NumPy": lambda: _by_svd(np, x, y),
-        "vmap SVD": compiled(jax.vmap(lambda x, y: _by_svd(jnp, x, y)), *data).run,
+        "stacked NumPy": lambda: tls_by_svd(np, x, y),
+        "vmap SVD": compiled(jax.vmap(lambda x, y: tls_by_svd(jnp, x, y)), *data).run,
     }
     for who, run in peers.items():
         error = np.abs(ours.run() - run()).max()
@@ -70,7 +70,7 @@ def _planted(rng: np.random.Generator, n: int) -> tuple[np.ndarray, int]:
     return cov * np.outer(units, units), n - loadings.shape[1]
 
 
-def _cvxpy_bounds(n: int) -> Callable[[np.ndarray], tuple[int, int]]:
+def cvxpy_bounds(n: int) -> Callable[[np.ndarray], tuple[int, int]]:
     """The same method and early exit, with one problem that cvxpy compiles once."""
     import cvxpy
 
@@ -107,7 +107,7 @@ def _frisch_row(n: int, dtype: np.dtype, rounds: int) -> dict[str, str]:
         np.array, zip(*(_planted(rng, n) for _ in range(FRISCH_PROBLEMS)), strict=True)
     )
     ours = compiled(jax.vmap(eiv.frisch), jax.device_put(covs.astype(dtype)))
-    one = _cvxpy_bounds(n)
+    one = cvxpy_bounds(n)
 
     def loop() -> np.ndarray:
         return np.array([one(cov) for cov in covs[:CVXPY_PROBLEMS]])

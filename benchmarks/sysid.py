@@ -14,7 +14,7 @@ from .timing import compiled, milliseconds, print_table, race, verdict
 
 IDENTIFY_TARGET = 50
 SELECT_TARGET = 10
-FILTER_TARGET = 1
+FILTER_TARGET = 2
 
 
 def _check(name: str, actual: Any, expected: Any, dtype: np.dtype) -> None:
@@ -23,12 +23,12 @@ def _check(name: str, actual: Any, expected: Any, dtype: np.dtype) -> None:
 
 
 def _row(
-    name: str, ours: Any, peer: Callable[[], Any], target: float | None, rounds: int
+    name: str, ours: Any, peer: Callable[[], Any], target: float, rounds: int
 ) -> dict[str, str]:
     times = race({"ours": ours.run, "statsmodels": peer}, rounds)
     ratio = times["statsmodels"] / times["ours"]
     row = {"workload": name} | {who: milliseconds(t) for who, t in times.items()}
-    row |= {"ratio": f"{ratio:.2f}", "target": "" if target is None else verdict(ratio, target)}
+    row |= {"ratio": f"{ratio:.2f}", "target": verdict(ratio, target)}
     return row | {"compile s": f"{ours.compile_seconds:.1f}"}
 
 
@@ -106,11 +106,12 @@ def _filter_row(n: int, p: int, missing: float, dtype: np.dtype, rounds: int) ->
     _check("states", found.states, expected.filtered_state.T, dtype)
     _check("likelihood", found.nll, -expected.llf, dtype)
     name = f"{n} states, {p} outputs" + (f", {missing:.0%} missing" if missing else "")
-    return _row(name, ours, peer.filter, None if missing else FILTER_TARGET, rounds)
+    row = _row(name, ours, peer.filter, FILTER_TARGET, rounds)
+    return row | {"working MB": f"{ours.working_bytes / 1e6:.0f}"}
 
 
 def kalman(dtype: np.dtype, rounds: int) -> None:
-    cases = ((2, 1, 0), (4, 2, 0), (12, 4, 0), (4, 2, 0.1))
+    cases = ((2, 1, 0), (4, 2, 0), (12, 4, 0), (4, 2, 0.1), (12, 4, 0.1))
     rows = [_filter_row(*case, dtype, rounds) for case in cases]
     print_table(f"one filter pass over 100,000 samples, {dtype}, ms", rows)
 
