@@ -100,10 +100,17 @@ def test_outliers_and_rare_events_are_no_typing_errors():
 
 def test_a_minor_part_stays_in_its_sum():
     x, y = shares(200)
-    y.d /= 150
+    y.d /= 400
     y = y.div(y.sum(axis=1), axis=0).round(3)
     assert y.d.std() < 1e-3
     assert fit(x, y).summary().relations == ["a + b + c + d = 1"]
+
+
+def test_a_close_relation_is_not_coarsened_to_the_step_of_a_count():
+    x, y = shares()
+    y.c = (100 * y.c).round()
+    y.d = ((y.c - 18.25) / 13.75).astype("float32")
+    assert fit(x, y).summary().relations == ["c = 13.75 d + 18.25"]
 
 
 def test_a_relation_blurred_by_rounded_regressors_nearly_holds():

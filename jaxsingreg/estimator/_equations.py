@@ -16,6 +16,8 @@ from ._table import root_of
 
 # A simpler equation may have this much more variance than the best, and more in few rows.
 _LENIENCE, _LENIENCE_TIMES_ROWS = 1.5, 20
+# In few rows the best misfit may by luck be several times less than what rounding leaves.
+_LUCK_TIMES_ROWS = 30
 _CANCELLED = 1e-9
 _MOST_DIGITS = 10
 
@@ -190,8 +192,9 @@ class _Data(NamedTuple):
         lenience = self.rows / spare * (_LENIENCE + _LENIENCE_TIMES_ROWS / spare)
         limit = self.misfit(best) * math.sqrt(lenience) + self.noise(best)
         if self.misfit(best) > self.noise(best):
-            # In few rows the best misfit may be far below that of the true, round weights.
-            limit = max(limit, np.hypot.reduce(best * self.step) * math.sqrt(_LENIENCE / 12))
+            rounding = np.hypot.reduce(best * self.step) * math.sqrt(_LENIENCE / 12)
+            luck = 1 + _LUCK_TIMES_ROWS / max(spare, 15)
+            limit = max(limit, min(rounding, luck * self.misfit(best)))
             # A plain sum comes first, or a part that varies by only a step would be dropped.
             summed = np.where(np.abs(np.rint(best)) == 1, np.rint(best), 0)
             summed[:first], others = 0, [i for i in terms if i < first]

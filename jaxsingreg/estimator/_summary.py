@@ -169,12 +169,12 @@ def _noise_rank(fit: Fit, record: dict[str, Any]) -> str:
     rank, sizes, options = int(fit.rank), np.asarray(fit.spectrum), record["options"]
     if options["rank"] == rank and (sizes[rank:] > 1).any():
         verdict = "as asked"
+    elif fit.status & Status.TOO_FEW_SAMPLES:
+        verdict = "a lower bound"
     elif record["doubt"]:
         verdict = f"in doubt: {record['doubt']}"
     elif record["broken"]:
         verdict = "in doubt: a few rows break a relation"
-    elif fit.status & Status.TOO_FEW_SAMPLES:
-        verdict = "a lower bound"
     else:
         verdict = "in doubt" if (sizes[:rank] < GAP).any() else "clear"
     return f"Noise rank {rank} of {len(sizes)}, {verdict}{_margins(sizes, rank)}"

@@ -74,11 +74,12 @@ def find_broken(
     constant, on_x, on_y = np.split(weights, [1, 1 + table.x.shape[1]], axis=1)
     errors = constant + on_x @ table.x.T + on_y @ table.y.T
     missed = misses(errors, on_y, table.y, rounding, clean[0])
-    return [
-        (equation, np.flatnonzero(miss > 1))
-        for equation, miss in zip(equations, missed, strict=True)
-        if 0 < (miss > 1).sum() <= most and (miss.max() > _GROSS or not equation.misfit)
-    ]
+    broken = []
+    for equation, miss in zip(equations, missed, strict=True):
+        at = np.flatnonzero(miss > 1)
+        if 0 < len(at) <= most and (np.median(miss[at]) > _GROSS or not equation.misfit):
+            broken.append((equation, at))
+    return broken
 
 
 def _whitened(rows: Table, fit: Fit) -> np.ndarray:
