@@ -50,7 +50,7 @@ def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1)
         data, index = _numbers(name, frame), nw.maybe_get_index(frame)
         data, fewest = data[:, 0] if is_vector else data, min(fewest, int(vector_allowed))
     elif isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     # NumPy's stubs and scikit-learn's defaults say less than these arguments allow.
     options: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
     values = check_array(
