@@ -6,9 +6,17 @@ import os
 import jax
 import numpy as np
 
-from . import eiv, estimator, studies, sysid
+from . import eiv, estimator, interfaces, regression, studies, sysid, tables
 
-TABLES = estimator.TABLES | studies.TABLES | sysid.TABLES | eiv.TABLES
+TABLES = (
+    estimator.TABLES
+    | regression.TABLES
+    | studies.TABLES
+    | sysid.TABLES
+    | eiv.TABLES
+    | interfaces.TABLES
+    | tables.TABLES
+)
 
 
 def main() -> None:

@@ -75,7 +75,7 @@ def assert_matches_reference(run, data, rows, n, p, intercept, dtype):
     close(fit.nll / rows - expected.nll / rows, 0, 300 * weakest)
     close(fit.support @ fit.support.T, expected.projector, 300 * weakest)
     close(fit.relations.T @ fit.relations + expected.projector, np.eye(p), 300 * weakest)
-    null = fit.coef_null_space
+    null = np.asarray(fit.coef_null_space)
     # The reference has not seen the rounding of x, which an offset magnifies.
     magnified = (np.abs(x).max(0) / np.where(np.ptp(x, 0) > 0, np.ptp(x, 0), np.inf)).max()
     tolerance = eps**0.6 + 300 * eps * magnified

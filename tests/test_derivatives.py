@@ -267,3 +267,23 @@ def test_hessian_through_a_loop_is_right_or_raises():
             hessian(1.0)
     else:
         close(hessian(1.0), -2 * ROWS * 2)
+
+
+def test_wide_designs_hold_nothing_square_and_differentiate():
+    x, y = system(0, 5, 40, 2, 1)
+    dx, dy = system(1, 5, 40, 2, 1)
+    assert max(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(jsr.fit, x, y))) <= x.size
+
+    def ours(t):
+        fit = jsr.fit(x + t * dx, y + t * dy, intercept=True)
+        return fit.coef, fit.coef_null_space.T @ fit.coef_null_space
+
+    def by_pinv(t):
+        centred = x - x.mean(0) + t * (dx - dx.mean(0))
+        inverse = np.linalg.pinv(centred, 1e-10)
+        return (inverse @ (y + t * dy)).T, np.eye(40) - inverse @ centred
+
+    values, slopes = jax.jit(lambda t: jax.jvp(ours, (t,), (1.0,)))(0.0)
+    for i in range(2):
+        close(values[i], by_pinv(0)[i])
+        close(slopes[i], (by_pinv(1e-6)[i] - by_pinv(-1e-6)[i]) / 2e-6, 1e-7)

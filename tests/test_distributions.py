@@ -153,3 +153,21 @@ def test_bad_arguments():
         jsr.nll(np.ones((4, 2)), np.eye(2), x, y)
     with pytest.raises(ValueError, match=r"end in \(2,\)"):
         jsr.SingularNormal(0, np.eye(2)).log_prob([1, 2, 3])
+
+
+def test_many_points_and_variables_against_scipy():
+    rng = np.random.default_rng(0)
+    factor = rng.normal(size=(70, 45))
+    cov, z = factor @ factor.T, rng.normal(size=(2500, 45)) @ factor.T
+    expected = stats.multivariate_normal(cov=cov, allow_singular=True).logpdf(z)
+    normal = jsr.SingularNormal(0, cov)
+    close(normal.log_prob(z), expected, 1e-10)
+    spoilt = jnp.asarray(z).at[3, 0].add(1e-3).at[2499, 1].set(np.inf)
+    found, back = jax.vjp(normal.log_prob, spoilt)
+    for values in (found, normal.log_prob(spoilt)):
+        assert (values[3], np.isnan(values[2499])) == (-np.inf, True)
+        close(values[4:2499], expected[4:2499], 1e-10)
+    close(back(np.ones(2500))[0][4:2499], -z[4:2499] @ np.linalg.pinv(cov, 1e-10), 1e-9)
+    weights = np.isin(np.arange(2500), [3, 2499], invert=True)
+    value = jsr.nll(np.zeros((70, 0)), normal, z[:, :0], spoilt, weights=weights)
+    close(value, -expected[weights].sum(), 1e-10)

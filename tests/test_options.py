@@ -109,3 +109,33 @@ def test_direction_near_the_cutoff_is_flagged(side):
     assert fit.status & jsr.Status.NEAR_CUTOFF
     with pytest.raises(ValueError, match=r"NEAR_CUTOFF: .* float64"):
         fit.check()
+
+
+@pytest.mark.parametrize(
+    "bad", [{"rank": -1}, {"resolution": np.nan}, {"resolution": -1.0}, {"rtol": np.nan}]
+)
+def test_bad_traced_options_give_nan_and_a_flag(bad):
+    x, y = system(0, 12, 2, 3, 2)
+    fit = _fit_with(x, y, {"rank": 2, "resolution": 0.0, "rtol": 1e-12} | bad)
+    assert fit.status == jsr.Status.NONFINITE
+    assert np.isnan(fit.coef).all()
+
+
+@jax.jit
+def _fit_with(x, y, options):
+    return jsr.fit(x, y, **options)
+
+
+def test_bad_traced_options_give_no_likelihood():
+    values = jax.jit(
+        lambda step, rank: (
+            jsr.nll([[1.0]], [[1.0]], [1, 1], [2, 0], resolution=step),
+            jsr.logpdet([[1.0]], rank=rank),
+        )
+    )(np.nan, -1)
+    assert np.isnan(values).all()
+
+
+def test_a_covariance_that_underflows_is_flagged():
+    x, y = system(0, 12, 2, 3, 2)
+    assert _fit_with(x, y * 1e-170, {"rank": 2, "resolution": 0.0, "rtol": 1e-12}).status == 1

@@ -125,16 +125,29 @@ def broadcast_lanes(tree: T) -> T:
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], lanes)), tree)
 
 
+def choose(condition: Array, a: T, b: T) -> T:
+    """`a` in the lanes where the condition holds, and `b` in the others."""
+    return jax.tree.map(lambda x, y: lax.select(jnp.broadcast_to(condition, x.shape), x, y), a, b)
+
+
 def where_needed(needed: Array, careful: Callable[[], T], quick: T) -> T:
     """`careful()` in the lanes that need it, run only if some lane does.
 
     Choosing lane by lane keeps a member's bits independent of its neighbours.
     """
 
-    def choose(slow: Array, fast: Array) -> Array:
-        return lax.select(jnp.broadcast_to(needed, fast.shape), slow, fast)
+    return lax.cond(needed.any(), lambda: choose(needed, careful(), quick), lambda: quick)
 
-    return lax.cond(needed.any(), lambda: jax.tree.map(choose, careful(), quick), lambda: quick)
+
+@custom_vmap
+def in_any_member(needed: Array) -> Array:
+    """Whether any member of the batch needs it, so that a `cond` on it stays a branch."""
+    return needed
+
+
+@in_any_member.def_vmap
+def _(_size: int, _batched: list[bool], needed: Array) -> tuple[Array, bool]:
+    return in_any_member(needed.any(0)), False
 
 
 def slice_rows(a: Array, start: Array, size: int) -> Array:

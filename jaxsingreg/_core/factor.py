@@ -162,17 +162,17 @@ def triangle(a: Array) -> Array:
     return in_lanes(jnp.linalg.qr(batch_first(a), mode="r"))
 
 
-def complete_qr(a: Array) -> tuple[Array, Array]:
-    """A square Q and a square R for a tall matrix."""
+def complete_qr(a: Array, thin: bool = False) -> tuple[Array, Array]:
+    """A square Q, or if `thin` its leading columns, and a square R for a tall matrix."""
     if not _entrywise(transpose(a)):
-        q, r = jnp.linalg.qr(batch_first(a), mode="complete")
+        q, r = jnp.linalg.qr(batch_first(a), mode="reduced" if thin else "complete")
         return in_lanes(q), in_lanes(r)[: a.shape[1]]
     r, reflectors = _householder(a)
 
     def step(done: Array, q: Array) -> Array:
         return _reflect(q, row_at(reflectors, len(reflectors) - 1 - done))
 
-    return loop(len(reflectors), step, identity(a, len(a))), r
+    return loop(len(reflectors), step, identity(a, len(a))[:, : a.shape[1 if thin else 0]]), r
 
 
 def identity(like: Array, side: int) -> Array:

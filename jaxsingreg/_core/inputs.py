@@ -1,5 +1,6 @@
 """Turn what users hold into arrays, and refuse what cannot be right."""
 
+import dataclasses
 import numbers
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from .host import holds_jax, is_traced, is_widened
 from .rank import default_cutoff
 
 MAX_COLUMNS = 20_000
+_WORKING_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 T = TypeVar("T")
 Data = Array | np.ndarray
@@ -19,10 +21,14 @@ Data = Array | np.ndarray
 
 def as_array(name: str, value: Any) -> Data:
     """A real floating array; host data stay on the host."""
+    if isinstance(value, Array) and value.dtype in _WORKING_DTYPES:
+        return value
+    if dataclasses.is_dataclass(value):
+        raise TypeError(f"{name} must be an array of numbers, not a {type(value).__name__}")
     array = jnp.asarray(value) if holds_jax(value) else _host_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex ({array.dtype}); only real data are supported")
-    if array.dtype in (np.float32, np.float64):
+    if array.dtype in _WORKING_DTYPES:
         return array
     if array.ndim > 1 and array.shape[-1] > MAX_COLUMNS:
         return array  # converting it would come before the caller could refuse it
@@ -159,8 +165,8 @@ def _as_weights(value: Any, rows: int, first_row: int) -> Data:
     return weights
 
 
-def as_coef(value: Any, rows: Rows) -> Data:
-    coef, shape = as_array("coef", value), (rows.y.shape[1], rows.x.shape[1])
+def as_coef(value: Any, responses: int, regressors: int) -> Data:
+    coef, shape = as_array("coef", value), (responses, regressors)
     if coef.shape != shape:
         raise ValueError(f"coef has shape {coef.shape}, but x and y need (p, n) = {shape}")
     check_finite("coef", coef)
@@ -192,15 +198,25 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_integers(name: str, value: Any, ndim: int) -> Data:
+    """One integer, or with `ndim=1` a list of them."""
+    traced = holds_jax(value) and is_traced(jnp.asarray(value))
+    array = jnp.asarray(value) if traced else np.asarray(value)
+    if array.ndim > ndim or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"{name} must be {'indices' if ndim else 'an integer'}, not {value!r}")
+    return array.reshape(-1) if ndim else array
+
+
+def as_bounded(name: str, value: Any, least: int, most: int) -> Data:
+    """An integer, whose range is checked here unless it is traced."""
+    count = as_integers(name, value, 0)
+    if not is_traced(count) and not least <= count <= most:
+        raise ValueError(f"{name} is {count}, but must lie between {least} and {most}")
+    return count.astype(np.int32)
+
+
 def as_rank(rank: Any, most: int) -> Data | None:
-    if rank is None:
-        return None
-    array = rank if isinstance(rank, Array) else np.asarray(rank)
-    if array.shape != () or not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"rank must be an integer, not {rank!r}")
-    if not is_traced(rank) and not 0 <= int(rank) <= most:
-        raise ValueError(f"rank is {rank}, but must lie between 0 and {most}")
-    return array.astype(np.int32)
+    return None if rank is None else as_bounded("rank", rank, 0, most)
 
 
 def as_resolution(resolution: Any, responses: int) -> Data | None:
@@ -228,6 +244,11 @@ def as_level(level: Any) -> Data:
     if array.shape != () or not (is_traced(array) or 0 < float(array) < 1):
         raise ValueError(f"level is {level}, but must be a number between 0 and 1, such as 0.95")
     return array
+
+
+def out_of_range(option: Array | None, below: float) -> Array | bool:
+    """Whether a traced option, which could not be refused, lies outside `[0, below)`."""
+    return False if option is None else ~((option >= 0) & (option < below)).all()
 
 
 def cast(tree: Any, dtype: np.dtype) -> Any:

@@ -1,5 +1,6 @@
 """The rank decision. Every rank in the package is a count of `above_cutoff`."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ DOUBTFUL = (0.5, 10.0)
 _FEW = 16
 
 
+@functools.cache
 def default_cutoff(dtype: DTypeLike) -> float:
     return CUTOFF_IN_EPS * float(jnp.finfo(dtype).eps)
 

@@ -5,6 +5,7 @@ orthonormal basis and a pseudo-determinant depend on the units. The danger in go
 is that rounding in a column of large units outweighs a whole column of small ones.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -52,34 +53,40 @@ class Span(eqx.Module):
     relations: Array
 
 
-def span_of(
-    pivoted: Pivoted, floor: Array, rounding: Array | float, right: Array | None = None
-) -> tuple[Span, Array]:
-    """The span of `T'T` for `T = pivoted.rows * floor`, and `T⁺ right`. In lanes.
+def span_of(pivoted: Pivoted, floor: Array, rounding: Array | float) -> Span:
+    """The span of `T'T` for `T = pivoted.rows * floor`. In lanes.
 
     `rounding` is the error of a column in units of its floor.
     """
+    return span_of_triangle(in_units(pivoted, floor, rounding, pivoted.rows[:, :0])[0])
+
+
+def in_units(
+    pivoted: Pivoted, floor: Array, rounding: Array | float, right: Array
+) -> tuple[Pivoted, Array]:
+    """`pivoted.rows * floor` with the largest columns as pivots, and `right` rotated alike."""
     rows, position, rank = pivoted
-    carried = rows[:, :0] if right is None else right
     present = (rows != 0).any(0)
     largest = jnp.where(present, floor, 0).max(0, initial=0)
     smallest = jnp.where(present, floor, jnp.inf).min(0, initial=jnp.inf)
     rows, right, position = where_needed(
         largest > _SIMILAR_UNITS * smallest,
-        lambda: _pivot_by_units(pivoted, floor, rounding, carried),
-        (rows, carried, position),
+        lambda: _pivot_by_units(pivoted, floor, rounding, right),
+        (rows, right, position),
     )
-    span = span_of_triangle(Pivoted(rows * floor[None], position, rank))
-    return span, product(span.whitener, right)
+    return Pivoted(rows * floor[None], position, rank), right
 
 
-def span_of_triangle(pivoted: Pivoted) -> Span:
-    """The span of `rows' rows`, for rows that lead with about their largest entry."""
+def span_of_triangle(pivoted: Pivoted, thin: bool = False) -> Span:
+    """The span of `rows' rows`, for rows that lead with about their largest entry.
+
+    A `thin` one has no relations, and no more columns of support than there are rows.
+    """
     # Dividing by that entry leaves a well conditioned matrix, and reflecting onto the
     # pivots keeps small entries accurate.
     rows, position, rank = pivoted
     peak = or_one(jnp.abs(rows).max(1, initial=0))[:, None]
-    basis, upper = complete_qr(take_rows(transpose(rows / peak), invert_order(position)))
+    basis, upper = complete_qr(take_rows(transpose(rows / peak), invert_order(position)), thin)
     basis = take_rows(basis, position)
     steps, columns = rows.shape[:2]
     whitener = transpose(solve_leading(upper, transpose(basis)[:steps], rank) / peak)
@@ -89,7 +96,7 @@ def span_of_triangle(pivoted: Pivoted) -> Span:
         logpdet=2 * jnp.log(sizes).sum(0),
         whitener=whitener,
         support=keep_leading(basis, rank, axis=1),
-        relations=keep_leading(transpose(basis)[::-1], columns - rank),
+        relations=keep_leading(transpose(basis)[::-1], columns - rank)[: 0 if thin else columns],
     )
 
 
@@ -142,12 +149,13 @@ def differentiable_span(span: Span, cov: Array, scale: Array) -> Span:
     """`span` as a function of the carrier `cov = Σ / outer(scale, scale)`."""
 
     def tangent(span: Span, d_cov: Array, scale: Array) -> Span:
-        motion = span_motion(span.whitener, span.relations, d_cov, scale)
+        pushed = product(d_cov, scale[:, None] * span.whitener)
+        motion = span_motion(span.whitener, span.relations, pushed, scale)
         return Span(
             rank=zero_tangent(span.rank),
             logpdet=jnp.trace(motion.stretch),
             whitener=motion.d_whitener,
-            support=product(motion.tilt, span.support),
+            support=motion.tilt(span.support),
             relations=motion.d_relations,
         )
 
@@ -156,22 +164,34 @@ def differentiable_span(span: Span, cov: Array, scale: Array) -> Span:
 
 class Motion(NamedTuple):
     stretch: Array
-    tilt: Array
+    tilt: Callable[[Array], Array]
     d_whitener: Array
     d_relations: Array
 
 
-def span_motion(whitener: Array, relations: Array, d_cov: Array, scale: Array) -> Motion:
-    """How a span moves when `Σ / outer(scale, scale)` changes at fixed rank."""
+def span_motion(
+    whitener: Array, relations: Array, pushed: Array, scale: Array, support: Array | None = None
+) -> Motion:
+    """How a span moves at fixed rank, for `pushed = dΣ @ whitener / scale[:, None]`.
+
+    A thin span has no relations, and gives its `support` instead.
+    """
     # dΣ splits into a stretch inside the support, H' dΣ H, and a tilt towards the null
     # space, N'N dΣ Σ⁺. Bases are carried along without rotating in place.
-    scaled = scale[:, None] * whitener
-    pushed = product(d_cov, scaled)
-    stretch = product(scaled.T, pushed)
-    turn = product(product(relations * scale[None], pushed), whitener.T)
-    tilt = product(relations.T, turn)
-    d_whitener = product(tilt, whitener) - product(whitener, stretch) / 2
-    return Motion(stretch, tilt, d_whitener, -turn)
+    pushed = scale[:, None] * pushed
+    stretch, across = product(whitener.T, pushed), product(relations, pushed)
+    if support is None:
+        drift = product(relations.T, across)
+    else:
+        drift = pushed - product(support, product(support.T, pushed))
+
+    def tilt(vectors: Array) -> Array:
+        # Moving the whitener's size to the other factor keeps the inner product in range.
+        size = or_one(jnp.abs(whitener).max(0, keepdims=True, initial=0))
+        return product(drift * size, product((whitener / size).T, vectors))
+
+    d_whitener = tilt(whitener) - product(whitener, stretch) / 2
+    return Motion(stretch, tilt, d_whitener, -product(across, whitener.T))
 
 
 class Cholesky(NamedTuple):

@@ -104,7 +104,7 @@ def verify(
         if noise.mean.shape != (responses,):
             raise ValueError(f"cov is for {len(noise.mean)} responses, but y has {responses}")
         constant = as_vector("intercept", constant[0], responses) if constant else None
-        estimate = as_coef(coef, rows), noise, constant
+        estimate = as_coef(coef, rows.y.shape[1], rows.x.shape[1]), noise, constant
     tolerance = float(jnp.finfo(settings.dtype).eps) ** (1 / 3) if tolerance is None else tolerance
     return _verify(rows.x, rows.y, key, estimate, as_rank(rank, responses), tolerance, settings)
 

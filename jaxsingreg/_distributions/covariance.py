@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.arithmetic import diagonal, gram, norm, or_one, pad_to, product, symmetric, transpose
-from .._core.batching import broadcast_lanes, run_kernel
+from .._core.batching import broadcast_lanes, even_split, run_kernel
 from .._core.factor import (
     first_largest,
     in_lanes,
@@ -18,6 +18,7 @@ from .._core.factor import (
     place,
     place_the_rest,
     set_row,
+    take_rows,
     unplaced,
 )
 from .._core.host import host_rule, is_traced
@@ -29,6 +30,7 @@ from .._core.inputs import (
     check_finite,
     check_width,
     cutoff_for,
+    out_of_range,
     working_dtype,
 )
 from .._core.rank import Pivoted, as_floor, decide, prefer_earlier, reveal
@@ -36,6 +38,7 @@ from .._core.span import Span, cholesky_of, differentiable_cholesky, differentia
 from .._core.truncate import Axes, leading_part, principal_axes, truncated
 
 _CPU_CHUNK_ELEMENTS = 2**13
+_PANEL_ROWS = 32
 
 
 class Covariance(NamedTuple):
@@ -119,7 +122,7 @@ def _analyse(
             weight = found.floor / or_one(found.scale.max(0, keepdims=True))
             axes, rotation = principal_axes(kept.rows * weight[None])
             kept = truncated(kept, rotation, jnp.clip(rank, 0, kept.rank))
-        span, _ = span_of(kept, found.floor, found.rounding)
+        span = span_of(kept, found.floor, found.rounding)
         is_cut = kept.rank < found.pivoted.rank
         cholesky = cholesky_of(kept, found.floor)
         return span, cholesky, axes, is_cut, found.scale, found.floor, found.failed
@@ -138,7 +141,7 @@ def _analyse(
     else:
         factor = differentiable_cholesky(cholesky, carrier, scale).factor
     result = Covariance(factor, differentiable_span(span, carrier, scale), floor)
-    return blank_where(failed, result)
+    return blank_where(failed | out_of_range(rank, np.iinfo(np.int32).max), result)
 
 
 def _cut(correlation: Array, scale: Array, axes: Axes, rank: Array) -> Array:
@@ -178,24 +181,39 @@ def _reveal_cov(cov: Array, cutoff: float) -> _Revealed:
 
 def _pivoted_cholesky(a: Array) -> tuple[Array, Array]:
     """Rows and places, stopping where the remaining variances are at most 1."""
-    preference = prefer_earlier(len(a), a.dtype)
+    side, preference = len(a), prefer_earlier(len(a), a.dtype)
+    # Steps look back over one panel; between panels, one product updates the whole matrix.
+    panels, height = even_split(side, _PANEL_ROWS)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        return (state[0] < len(a)) & (state[1] > 1).any()
+    def panel_from(first: Array, a: Array, remaining: Array, position: Array) -> tuple[Array, ...]:
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            index, remaining, rows, position = state
+            column = first_largest(jnp.where(remaining > 1, remaining * preference, 0))
+            variance = pick_column(remaining[None], column)
+            active = variance > 1
+            pivot = jnp.sqrt(jnp.where(active, variance, 0))
+            explained = (pick_column(rows, column)[:, None] * rows).sum(0)
+            row = (take_rows(a, column[None])[0] - explained) / or_one(pivot)
+            row = jnp.where(active & (position < 0), row, 0)
+            position = jnp.where(active, place(position, column, first + index), position)
+            remaining = jnp.where(position < 0, remaining - row * row, 0)
+            return index + 1, remaining, set_row(rows, index, row), position
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        index, remaining, rows, position = state
-        column = first_largest(jnp.where(remaining > 1, remaining * preference, 0))
-        variance = pick_column(remaining[None], column)
-        active = variance > 1
-        pivot = jnp.sqrt(jnp.where(active, variance, 0))
-        explained = product(pick_column(rows, column)[None], rows)[0]
-        row = (pick_column(a, column) - explained) / or_one(pivot)
-        row = jnp.where(active & (position < 0), row, 0)
-        position = jnp.where(active, place(position, column, index), position)
-        remaining = jnp.where(position < 0, remaining - row * row, 0)
-        return index + 1, remaining, set_row(rows, index, row), position
+        start = (jnp.int32(0), remaining, jnp.zeros_like(a[:height]), position)
+        return lax.while_loop(lambda s: (s[0] < height) & (s[1] > 1).any(), step, start)[1:]
 
-    start = (jnp.int32(0), diagonal(a), jnp.zeros_like(a), unplaced(a[0]))
-    _, _, rows, position = lax.while_loop(unfinished, step, start)
-    return rows, place_the_rest(position)
+    def add_panel(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        first, remaining, a, rows, position = state
+        remaining, panel, position = panel_from(first, a, remaining, position)
+        rows = lax.dynamic_update_slice_in_dim(rows, panel, first, 0)
+        return first + height, remaining, a - product(transpose(panel), panel), rows, position
+
+    if panels == 1:
+        _, rows, position = panel_from(jnp.int32(0), a, diagonal(a), unplaced(a[0]))
+    else:
+        empty = jnp.zeros_like(a, shape=(panels * height, *a.shape[1:]))
+        start = (jnp.int32(0), diagonal(a), a, empty, unplaced(a[0]))
+        *_, rows, position = lax.while_loop(
+            lambda s: (s[0] < side) & (s[1] > 1).any(), add_panel, start
+        )
+    return rows[:side], place_the_rest(position)

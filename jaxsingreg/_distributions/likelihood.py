@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from .._core.arithmetic import apply, finite_or_zero, norm, or_one, product
@@ -19,18 +19,14 @@ from .._core.inputs import (
     as_vector,
     cast,
     cutoff_for,
+    out_of_range,
     working_dtype,
 )
 from .._core.results import check_single
 from .._core.span import excess_off_support
 from .covariance import Covariance, analyse_cov, analyse_factor
-from .normal import (
-    FLOORS_ALLOWED,
-    SingularNormal,
-    hidden_spread,
-    log_normaliser,
-    on_support_or_zero,
-)
+from .distances import FLOORS_ALLOWED, distances, unless_plain
+from .normal import SingularNormal, hidden_spread, log_normaliser, on_support_or_zero
 
 
 @host_rule
@@ -90,7 +86,7 @@ def nll(
     2.8379
     """
     rows = as_rows(x, y, weights)
-    coef = as_coef(coef, rows)
+    coef = as_coef(coef, rows.y.shape[1], rows.x.shape[1])
     shape = coef.shape
     if isinstance(intercept, bool | np.bool_):
         raise TypeError("intercept is a (p,) vector here, such as fit.intercept, not a boolean")
@@ -130,27 +126,39 @@ def _nll(
     )
     offset = sum(offsets, jnp.zeros_like(y[0]))
     weights = jnp.ones_like(y[:, 0]) if weights is None else weights
-    finite = jnp.isfinite(x).all(1) & jnp.isfinite(y).all(1)
-    failed = ~((finite | (weights == 0)) & jnp.isfinite(weights) & (weights >= 0)).all()
-    failed |= ~(jnp.isfinite(coef).all() & jnp.isfinite(offset + covariance.span.logpdet).all())
-    coef, offset, covariance, x, y, weights = finite_or_zero(
-        (coef, offset, covariance, x, y, jnp.where(finite, weights, 0))
-    )
+    invalid = ~(jnp.isfinite(weights) & (weights >= 0)).all()
+    invalid |= ~(jnp.isfinite(coef).all() & jnp.isfinite(offset + covariance.span.logpdet).all())
+    invalid |= out_of_range(resolution, jnp.inf)
+    coef, offset, covariance, weights = finite_or_zero((coef, offset, covariance, weights))
 
     span, nobs = covariance.span, weights.sum()
-    residuals = y - product(x, coef.T) - offset[None]
-    white = product(residuals, span.whitener)
-    squares = (weights[:, None] * white * white).sum()
-    value = (nobs * log_normaliser(span) + squares) / 2
+    squares, outside = distances(covariance, _residuals, [x, y], (coef, offset))
+    # A row that is not finite is ignored at weight zero, and has no derivative in its weight.
+    weights = jnp.where(jnp.isnan(outside), lax.stop_gradient(weights), weights)
+    total = (weights * jnp.where(weights == 0, finite_or_zero(squares), squares)).sum()
+    value = (weights.sum() * log_normaliser(span) + total) / 2
 
-    # Rounding of y is bounded row by row; that of the estimates only over all rows, so it
-    # is judged as `fit` judges it.
-    root_share = jnp.sqrt(weights / or_one(nobs))[:, None]
-    terms = cutoffs[0] * apply(jnp.abs(coef), norm(root_share * x))
-    terms += cutoffs[1] * (norm(root_share * y) + jnp.abs(offset))
-    mean_square = squares / or_one(nobs * span.rank.astype(dtype))
-    slack = hidden_spread(covariance, mean_square) + FLOORS_ALLOWED * terms[None]
-    steps = jnp.zeros_like(slack) if resolution is None else resolution[None]
-    excess = norm(root_share * excess_off_support(span, residuals, steps))
-    off = (excess > product(slack, jnp.abs(span.relations.T))[0]).any()
-    return -on_support_or_zero(-value, off, failed)
+    def judge(model: Any, covariance: Covariance, x: Array, y: Array, *rest: Any) -> Any:
+        # Rounding of y is bounded row by row; that of the estimates only over all rows, so
+        # it is judged as `fit` judges it.
+        (coef, offset), (share, mean_square, resolution) = model, rest
+        failed = ~((jnp.isfinite(x).all(1) & jnp.isfinite(y).all(1)) | (share == 0)).all()
+        x, y = finite_or_zero((x, y))
+        root_share, span = jnp.sqrt(share)[:, None], covariance.span
+        terms = cutoffs[0] * apply(jnp.abs(coef), norm(root_share * x))
+        terms += cutoffs[1] * (norm(root_share * y) + jnp.abs(offset))
+        slack = hidden_spread(covariance, mean_square) + FLOORS_ALLOWED * terms[None]
+        steps = jnp.zeros_like(slack) if resolution is None else resolution[None]
+        excess = norm(root_share * excess_off_support(span, _residuals([x, y], model), steps))
+        return (excess > product(slack, jnp.abs(span.relations.T))[0]).any(), failed
+
+    share, mean_square = weights / or_one(nobs), total / or_one(nobs * span.rank.astype(dtype))
+    is_plain = jnp.where(share > 0, share * outside, 0).sum() <= jnp.maximum(mean_square, 1)
+    off, failed = unless_plain(
+        is_plain, judge, (coef, offset), covariance, x, y, share, mean_square, resolution
+    )
+    return -on_support_or_zero(-value, off, failed | invalid)
+
+
+def _residuals(rows: list[Array], model: tuple[Array, Array]) -> Array:
+    return rows[1] - product(rows[0], model[0].T) - model[1][None]

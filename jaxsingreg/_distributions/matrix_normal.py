@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from .._core.arithmetic import finite_or_zero, norm, product
 from .._core.host import host_rule
 from .._core.inputs import Data, as_array, cast, check_finite, cutoff_for, working_dtype
-from .._core.results import check_single, describe
+from .._core.results import check_single, describe, each_member
 from .._core.span import excess_off_support
 from .covariance import Covariance, analyse_cov
 from .normal import as_points, as_shape, hidden_spread, log_normaliser, on_support_or_zero
@@ -51,19 +51,20 @@ class SingularMatrixNormal(eqx.Module):
         """The log density at each `(..., m, n)` matrix, and `-inf` off the support."""
         check_single(self, self.mean.ndim - 2)
         z = as_points(z, self.mean.shape)
-        return _log_prob(self, z, max(cutoff_for(z), cutoff_for(self.mean)), self._dtype(z))
+        return _log_prob(self, z, max(cutoff_for(z), cutoff_for(self.mean)), _dtype(self, z))
 
     @host_rule
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Float[Array, "... m n"]:
         """Draws of shape `(*shape, m, n)`, differentiable in the parameters."""
         check_single(self, self.mean.ndim - 2)
-        return _sample(self, key, as_shape(shape), self._dtype())
+        return _sample(self, key, as_shape(shape), _dtype(self))
 
     def __repr__(self) -> str:
         return describe(self, "rank", "mean")
 
-    def _dtype(self, *others: Data) -> np.dtype:
-        return working_dtype(self.mean, self._rows.factor, self._columns.factor, *others)
+
+def _dtype(normal: SingularMatrixNormal, *others: Data) -> np.dtype:
+    return working_dtype(normal.mean, normal._rows.factor, normal._columns.factor, *others)
 
 
 @host_rule
@@ -75,13 +76,9 @@ def _parameters(mean: Any, row_cov: Any, col_cov: Any) -> tuple[Any, Covariance,
         raise ValueError(f"mean has shape {matrix.shape}, but the covariances need {shape}")
     check_finite("mean", matrix)
     dtype = rows.factor.dtype if isinstance(mean, int | float) else matrix.dtype
+    if isinstance(matrix, Array) and matrix.shape == shape:
+        return matrix, rows, columns
     return matrix.astype(dtype) + np.zeros(shape, dtype), rows, columns
-
-
-def _each_matrix(function: Any, matrices: Array) -> Array:
-    for _ in range(matrices.ndim - 2):
-        function = jax.vmap(function)
-    return function(matrices)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -109,7 +106,7 @@ def _log_prob(normal: SingularMatrixNormal, z: Array, cutoff: float, dtype: np.d
         off |= leaves(rows, columns, deviation.T, rounding.T)
         return on_support_or_zero(-(constant + squares) / 2, off, failed)
 
-    return _each_matrix(one, z)
+    return each_member(one, z, z.ndim - 2)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -118,4 +115,4 @@ def _sample(
 ) -> Array:
     mean, left, right = cast((normal.mean, normal._rows.factor, normal._columns.factor), dtype)
     draws = jax.random.normal(key, shape + mean.shape, dtype)
-    return _each_matrix(lambda e: mean + product(product(left, e), right.T), draws)
+    return each_member(lambda e: mean + product(product(left, e), right.T), draws, len(shape))

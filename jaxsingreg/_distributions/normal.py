@@ -17,10 +17,9 @@ from .._core.inputs import Data, as_array, cast, check_finite, cutoff_for, worki
 from .._core.results import check_single, describe
 from .._core.span import Span, excess_off_support
 from .covariance import Covariance, analyse_cov, analyse_factor, cov_of_factor
+from .distances import FLOORS_ALLOWED, distances, unless_plain
 
 LOG_2PI = math.log(2 * math.pi)
-# A direction that was dropped may be as large as the floor; a point is allowed twice that.
-FLOORS_ALLOWED = 2
 
 
 class SingularNormal(eqx.Module):
@@ -80,6 +79,7 @@ class SingularNormal(eqx.Module):
     @property
     @host_rule
     def cov(self) -> Float[Array, "*batch p p"]:
+        """The covariance, `factor @ factor.T`."""
         return cov_of_factor(self.factor)
 
     @host_rule
@@ -90,33 +90,36 @@ class SingularNormal(eqx.Module):
     @host_rule
     def log_prob(self, z: Any) -> Float[Array, "..."]:
         """The log density at each `(..., p)` point, and `-inf` off the support."""
-        z = self._points(z)
+        z = _points(self, z)
         cutoff = max(cutoff_for(z), cutoff_for(self.mean))
-        return _log_prob(self, z, cutoff, self._dtype(z))
+        return _log_prob(self, z, cutoff, _dtype(self, z))
 
     @host_rule
     def distance(self, z: Any) -> Float[Array, "..."]:
         """The Euclidean distance from each `(..., p)` point to the support."""
-        z = self._points(z)
-        return _distance(self, z, self._dtype(z))
+        z = _points(self, z)
+        return _distance(self, z, _dtype(self, z))
 
     @host_rule
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Float[Array, "... p"]:
         """Draws of shape `shape + mean.shape`, differentiable in the parameters."""
         check_single(self, self.rank.ndim)
-        return _sample(self, key, as_shape(shape), self._dtype())
+        return _sample(self, key, as_shape(shape), _dtype(self))
 
     def __repr__(self) -> str:
         return describe(self, "rank", "mean", "factor")
 
-    def _dtype(self, *others: Data) -> np.dtype:
-        return working_dtype(self.mean, self.factor, *others)
 
-    def _points(self, z: Any) -> Data:
-        check_single(self, self.rank.ndim)
-        z = as_points(z, self.mean.shape[-1:])
-        np.broadcast_shapes(z.shape, self.mean.shape)
-        return z
+# Not methods: equinox takes longer to bind one than a small call takes to run.
+def _dtype(normal: SingularNormal, *others: Data) -> np.dtype:
+    return working_dtype(normal.mean, normal._covariance.factor, *others)
+
+
+def _points(normal: SingularNormal, z: Any) -> Data:
+    check_single(normal, normal._covariance.span.rank.ndim)
+    z = as_points(z, normal.mean.shape[-1:])
+    np.broadcast_shapes(z.shape, normal.mean.shape)
+    return z
 
 
 def as_points(value: Any, event: tuple[int, ...]) -> Data:
@@ -173,16 +176,28 @@ def _entropy(span: Span) -> Array:
 def _log_prob(normal: SingularNormal, z: Array, cutoff: float, dtype: np.dtype) -> Array:
     normal, z = cast((normal, z), dtype)
     points, mean, shape = _as_rows(z, normal.mean)
-    deviations = points - mean
-    failed = ~jnp.isfinite(deviations).all(1) | jnp.isnan(normal._covariance.span.logpdet)
-    deviations, covariance = finite_or_zero((deviations, normal._covariance))
+    invalid = jnp.isnan(normal._covariance.span.logpdet)
+    covariance = finite_or_zero(normal._covariance)
     span = covariance.span
-    squares = jnp.square(product(deviations, span.whitener)).sum(1)
-    mean_square = squares[:, None] / jnp.maximum(span.rank, 1).astype(dtype)
-    slack = hidden_spread(covariance, mean_square) + cutoff * (jnp.abs(points) + jnp.abs(mean))
-    off = (excess_off_support(span, deviations, slack) > 0).any(1)
+    if normal.mean.ndim == 1:
+        invalid |= ~jnp.isfinite(normal.mean).all()
+        centre = finite_or_zero(normal.mean)[None]
+        squares, outside = distances(covariance, lambda rows, c: rows[0] - c, [points], centre)
+    else:
+        squares, outside = distances(covariance, lambda rows, _: rows[0], [points - mean], None)
+    mean_square = squares / jnp.maximum(span.rank, 1).astype(dtype)
+
+    def judge(covariance: Covariance, z: Array, mean: Array, mean_square: Array) -> Any:
+        points, mean, _ = _as_rows(z, mean)
+        slack = hidden_spread(covariance, mean_square[:, None])
+        slack += cutoff * (jnp.abs(points) + jnp.abs(mean))
+        off = (excess_off_support(covariance.span, points - mean, slack) > 0).any(1)
+        return off, ~jnp.isfinite(points - mean).all(1)
+
+    is_plain = outside <= jnp.maximum(mean_square, 1)
+    off, failed = unless_plain(is_plain, judge, covariance, z, normal.mean, mean_square)
     value = -(log_normaliser(span) + squares) / 2
-    return on_support_or_zero(value, off, failed).reshape(shape)
+    return on_support_or_zero(value, off, failed | invalid).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=2)

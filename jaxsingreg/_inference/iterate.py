@@ -6,20 +6,18 @@ Newton step along the valley, and lets least squares bring it back down.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.arithmetic import apply, diagonal, gram, indices, or_one, product, safe_sqrt, transpose
-from .._core.batching import broadcast_lanes, run_kernel
+from .._core.batching import broadcast_lanes, choose, run_kernel
 from .._core.factor import identity, in_lanes, loop, solve_upper, triangle
 from .._core.rank import default_cutoff
 from .._core.span import Cholesky, differentiable_cholesky
 from .._core.tangents import carried_by
-
-T = TypeVar("T")
 
 _CPU_CHUNK_ELEMENTS = 2**14
 _LEAST_SQUARES_STEPS = 2
@@ -121,10 +119,6 @@ def _times(factor: Array, a: Array) -> Array:
     return factor[None, None] * a
 
 
-def _where(condition: Array, yes: T, no: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(jnp.broadcast_to(condition, a.shape), a, b), yes, no)
-
-
 def _iterate(
     rows: Array, target: Array, df: Array, shape: tuple[int, int], max_steps: int
 ) -> tuple[Optimum, Array]:
@@ -143,7 +137,7 @@ def _iterate(
         size = 1 + jnp.sqrt(_dot(trial, trial))
         rounding = cutoff * size
         gain = old.value - reached + 4 * rounding
-        step, value = _where(gain >= 0, (trial, reached), (old.step, old.value))
+        step, value = choose(gain >= 0, (trial, reached), (old.step, old.value))
         radius = jnp.where(gain >= old.promised / 8, 2 * old.radius, old.radius / 4)
         radius = jnp.minimum(radius, size)
 
@@ -162,7 +156,7 @@ def _iterate(
         promised = -_dot(newton, gradient) / 2
         trial = step + product(transpose(frame.upper), newton)
         new = _Search(step, value, trial, promised, radius, old.steps + 1, slope <= rounding)
-        return _where(old.converged, old, new)
+        return choose(old.converged, old, new)
 
     def unfinished(search: _Search) -> Array:
         is_finite = jnp.isfinite(search.promised) & jnp.isfinite(search.trial).all(0).all(0)
@@ -197,7 +191,7 @@ def _truncated_newton(
         left = _dot(residual, residual)
         direction = residual + _times(left / or_one(square), direction)
         new = (point, residual, direction, at_edge | (left <= tolerance**2))
-        return count + 1, *_where(done, state[1:], new)
+        return count + 1, *choose(done, state[1:], new)
 
     done = _dot(gradient, gradient) <= tolerance**2
     start = (jnp.int32(0), jnp.zeros_like(gradient), -gradient, -gradient, done)

@@ -16,7 +16,17 @@ from .._regression.status import ADVICE, Status
 
 
 class FTest(eqx.Module):
-    """A multivariate statistic, the F it is turned into, and the chance of a larger one."""
+    """One test of a linear hypothesis.
+
+    Attributes
+    ----------
+    statistic
+        The multivariate statistic.
+    f, df1, df2
+        The F that it is turned into, and its degrees of freedom.
+    pvalue
+        The chance of a larger F under the hypothesis.
+    """
 
     statistic: Float[Array, "*batch"]
     f: Float[Array, "*batch"]

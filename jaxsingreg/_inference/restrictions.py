@@ -5,13 +5,14 @@ keep every exact relation are `coef + F Z W'`, plus null rows of the design. The
 covariance is `F (I + Z Z') F'`.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arithmetic import apply, norm, product
+from .._core.arithmetic import apply, norm, pad_to, product
 from .._regression.result import Fit
 from .._regression.uncertainty import NULL_FLOORS
 from .conditions import sort_conditions
@@ -67,7 +68,9 @@ class Restated(NamedTuple):
 
 def restate(fit: Fit, given: Array, values: Array, cutoff: float) -> Restated:
     """Restate `(k, p, n + 1)` restrictions."""
-    sampling, count = fit._sampling, len(given)
+    count, regressors = len(given), fit.coef.shape[1]
+    whitener = pad_to(fit._sampling.whitener, regressors, regressors)
+    sampling = dataclasses.replace(fit._sampling, whitener=whitener)
     unit, noise = sampling.unit, fit.cov_factor / sampling.unit[:, None]
     coef = jnp.concatenate([fit.coef, fit.intercept[:, None]], axis=1).ravel()
     flat, functions = given.reshape(count, -1), given.reshape(-1, given.shape[-1])

@@ -3,8 +3,9 @@
 The derivatives are those of the estimate with both ranks held fixed.
 """
 
-import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,32 +15,36 @@ from .._core.rank import direction_sizes
 from .._core.span import differentiable_cholesky, differentiable_span, span_motion
 from .._core.tangents import carried_by, with_rule
 from .._core.truncate import differentiable_sizes, leading_part
-from .._distributions.normal import FLOORS_ALLOWED
+from .._distributions.distances import FLOORS_ALLOWED
+from .._distributions.normal import log_normaliser
 from .design import Solution
-from .moments import Moments, ResidualCov
+from .moments import Moments, ResidualCov, cov_of_regressors
 from .result import Fit
 from .solve import Estimate, Layout, Options, noise_floor, yardstick
+from .status import Status
 from .uncertainty import Sampling
 
 
 def assemble(
     estimate: Estimate, moments: Moments, residuals: ResidualCov, options: Options, layout: Layout
 ) -> Fit:
+    options, bad_options = options.usable()
     scale = or_one(estimate.scale)
     y_scale = scale[layout.regressors :]
     responses = len(y_scale)
     nobs = carried_by(estimate.nobs, moments.nobs)
     mean = carried_by(estimate.mean, moments.mean * scale)
-    solution = with_rule(_solution_tangent, estimate.shortest, moments.cov, scale)
+    operand = moments.cov if moments.wide_rows is None else moments.wide_rows
+    solution = with_rule(_solution_tangent, estimate.shortest, operand, operand, scale)
     x_mean, y_mean = jnp.split(mean, [layout.regressors])
     constant = y_mean - apply(solution.coef.T, x_mean) if layout.intercept else y_mean
     residual_cov = residuals(
         gram(estimate.detected.factor.T / y_scale[None]), solution.coef, constant
     )
 
-    variance = carried_by((estimate.spread / scale) ** 2, jnp.diagonal(moments.cov))
+    variance = carried_by((estimate.spread / scale) ** 2, moments.variance())
     magnitude = carried_by(estimate.scale, scale * safe_sqrt(variance + (mean / scale) ** 2))
-    basic = with_rule(_solution_tangent, estimate.basic, moments.cov, scale)
+    basic = with_rule(_solution_tangent, estimate.basic, operand, operand, scale)
     floor = noise_floor(magnitude, basic.coef, layout, options.rtol)
     detected = differentiable_cholesky(estimate.detected, residual_cov, y_scale)
     spectrum = pad_to(direction_sizes(floor[:, None] * detected.inverse), responses)
@@ -58,7 +63,10 @@ def assemble(
 
     span = differentiable_span(estimate.span, kept_cov, y_scale)
     factor = differentiable_cholesky(estimate.kept, kept_cov, y_scale).factor
-    per_row = span.rank.astype(nobs.dtype) * math.log(2 * math.pi * math.e) + span.logpdet
+    per_row = log_normaliser(span) + span.rank.astype(nobs.dtype)
+    null_space = solution.null_space
+    if estimate.x_rows is not None and solution.row_space is not None:
+        null_space = estimate.x_rows, solution.row_space
     fit = Fit(
         coef=solution.coef.T,
         intercept=constant,
@@ -69,16 +77,16 @@ def assemble(
         nobs=nobs,
         support=span.support,
         relations=span.relations,
-        coef_null_space=solution.null_space,
         nll=nobs / 2 * per_row,
         spectrum=carried_by(estimate.spectrum, spectrum),
-        status=estimate.status,
+        status=jnp.where(bad_options, jnp.int32(Status.NONFINITE), estimate.status),
+        _null_space=null_space,
         _logpdet=span.logpdet,
         _whitener=span.whitener,
         _floor=lax.stop_gradient(floor),
         _sampling=_sampling(estimate, solution.whitener, x_mean, options, layout),
     )
-    return blank_where(estimate.failed, fit)
+    return blank_where(estimate.failed | bad_options, fit)
 
 
 def _sampling(
@@ -101,7 +109,7 @@ def _sampling(
         kept = jnp.where(is_kept, sizes, jnp.inf).min()
         unit = jnp.maximum(unit, measure * jnp.sqrt(dropped * jnp.minimum(kept, 4 * dropped)))
     return Sampling(
-        whitener=pad_to(whitener, regressors, regressors),
+        whitener=whitener,
         x_mean=x_mean,
         x_floor=cutoffs[0] * scale[:regressors],
         rounding=rounding,
@@ -111,14 +119,20 @@ def _sampling(
     )
 
 
-def _solution_tangent(solution: Solution, d_cov: Array, scale: Array) -> Solution:
+def _solution_tangent(solution: Solution, d_operand: Any, operand: Any, scale: Array) -> Solution:
     # For the moments G, Θ = Gxx⁺ Gxy moves by Gxx⁺ (dGxy - dGxx Θ), and with the tilt of
     # the null space, to which it stays orthogonal.
-    coef, whitener, null_space = solution
+    coef, whitener, null_space, row_space = solution
     x_scale, y_scale = jnp.split(scale, [len(coef)])
-    d_xx, d_xy = jnp.split(d_cov[: len(coef)], [len(coef)], axis=1)
-    motion = span_motion(whitener, null_space, d_xx, x_scale)
-    pushed = d_xy - product(d_xx, coef * x_scale[:, None] / y_scale[None])
-    inside = product((x_scale[:, None] * whitener).T, pushed)
-    d_coef = product(whitener, inside) * y_scale[None] + product(motion.tilt, coef)
-    return Solution(d_coef, motion.d_whitener, motion.d_relations)
+    scaled = x_scale[:, None] * whitener
+
+    def pushed_by(operand: Any) -> tuple[Array, Array]:
+        on_x, on_y = cov_of_regressors(operand, len(coef))
+        return on_x(scaled), on_y - on_x(coef * x_scale[:, None] / y_scale[None])
+
+    pushed_whitener, pushed_residuals = jax.jvp(pushed_by, (operand,), (d_operand,))[1]
+    motion = span_motion(whitener, null_space, pushed_whitener, x_scale, row_space)
+    inside = product(scaled.T, pushed_residuals)
+    d_coef = product(whitener, inside) * y_scale[None] + motion.tilt(coef)
+    d_row_space = None if row_space is None else motion.tilt(row_space)
+    return Solution(d_coef, motion.d_whitener, motion.d_relations, d_row_space)

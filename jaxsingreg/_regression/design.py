@@ -2,22 +2,32 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arithmetic import indices, keep_leading, pad_to, power_of_two, product
-from .._core.batching import where_needed
-from .._core.factor import identity, invert_order, solve_upper, take_columns, triangle
+from .._core.arithmetic import finite_or_zero, indices, keep_leading, pad_to, power_of_two, product
+from .._core.batching import run_kernel, where_needed
+from .._core.factor import identity, in_lanes, invert_order, solve_upper, take_columns, triangle
+from .._core.inputs import blank_where
 from .._core.rank import DOUBTFUL, Pivoted, as_floor, near_cutoff, prefer_earlier, reveal
-from .._core.span import span_of
+from .._core.span import in_units, span_of_triangle
+from .._core.tangents import with_rule
+
+_CPU_CHUNK_ELEMENTS = 2**14
 
 
 class Solution(NamedTuple):
-    """Coefficients `(n, p)`, a factor of the inverse that gave them, and null rows."""
+    """Coefficients `(n, p)`, a factor of the inverse that gave them, and null rows.
+
+    With fewer rows than regressors the null rows would dwarf the data. There are then
+    none, and `row_space` has orthonormal columns instead.
+    """
 
     coef: Array
     whitener: Array
     null_space: Array
+    row_space: Array | None = None
 
 
 class LeastSquares(NamedTuple):
@@ -31,6 +41,8 @@ class LeastSquares(NamedTuple):
         The solution on the pivot columns alone, which does not depend on units.
     residuals
         A triangle of the residuals, each column relative to its scale.
+    x_rows
+        With fewer rows than regressors, the triangle that `null_rows` needs.
     """
 
     shortest: Solution
@@ -38,6 +50,7 @@ class LeastSquares(NamedTuple):
     residuals: Array
     rank: Array
     near_cutoff: Array
+    x_rows: Pivoted | None = None
 
 
 def least_squares(
@@ -91,13 +104,32 @@ def _with_pivoting(x: Array, y: Array, floor: Array, rounding: Array, most: Arra
     rows, right = jnp.split(keep_leading(whole[:regressors], rank), [regressors], axis=1)
     rows = jnp.where((revealed != 0).any(0, keepdims=True), take_columns(rows, position), 0)
     pivoted = Pivoted(rows, position, rank)
-    span, coef = span_of(pivoted, floor, rounding, right)
+    by_units, rotated = in_units(pivoted, floor, rounding, right)
+    is_wide = len(x) < regressors
+    span = span_of_triangle(by_units, thin=is_wide)
+    coef, row_space = product(span.whitener, rotated), span.support if is_wide else None
     inverse = pivoted.inverse() / floor[:, None]
     unexplained = indices(len(whole), 3) >= rank[None, None]
     return LeastSquares(
-        shortest=Solution(coef, span.whitener, span.relations),
+        shortest=Solution(coef, span.whitener, span.relations, row_space),
         basic=Solution(product(inverse, right), inverse, span.relations[:0]),
         residuals=triangle(jnp.where(unexplained, whole[:, regressors:], 0)),
         rank=rank,
         near_cutoff=near_cutoff(spectrum, most),
+        x_rows=by_units if is_wide else None,
     )
+
+
+def null_rows(x_rows: Pivoted, row_space: Array) -> Array:
+    """The null space of one wide design, as a function of its `row_space`."""
+
+    def kernel(x_rows: Pivoted) -> Array:
+        return span_of_triangle(jax.tree.map(in_lanes, x_rows)).relations
+
+    def tangent(null: Array, d_space: Array, space: Array) -> Array:
+        return -product(product(null, d_space), space.T)
+
+    chunk = max(_CPU_CHUNK_ELEMENTS // len(row_space) ** 2, 1)
+    null = run_kernel(kernel, finite_or_zero(x_rows), cpu_chunk=chunk)
+    null = with_rule(tangent, null, row_space, finite_or_zero(row_space))
+    return blank_where(jnp.isnan(row_space).any(), null)

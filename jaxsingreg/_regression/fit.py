@@ -105,6 +105,6 @@ def _fit(rows: Rows, options: Options, layout: Layout, dtype: np.dtype) -> Fit:
         return solve(*broadcast_lanes((triangle, jax.tree.map(in_lanes, options))), layout)
 
     chunk = cpu_chunk(len(x), layout.intercept + x.shape[1] + y.shape[1])
-    estimate = run_kernel(kernel, x, y, weights, options, cpu_chunk=chunk)
+    estimate = run_kernel(kernel, x, y, weights, options.usable()[0], cpu_chunk=chunk)
     moments = row_moments(x, y, weights, estimate.mean, estimate.scale, layout.intercept)
     return assemble(estimate, *moments, options, layout)

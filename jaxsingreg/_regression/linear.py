@@ -29,13 +29,13 @@ class Linear(Checked):
     @host_rule
     def predict(self, x: Any) -> Float[Array, "N p"]:
         """The mean of `y` for each row of `x`."""
-        x = self._rows("x", x, self.coef.shape[-1])
+        x = rows_for(self, "x", x, self.coef.shape[-1])
         return _predict(self.coef, self.intercept, x, working_dtype(self.coef, x))
 
     @host_rule
     def residuals(self, x: Any, y: Any) -> Float[Array, "N p"]:
         """`y - predict(x)`."""
-        predicted, y = self.predict(x), self._rows("y", y, self.coef.shape[-2])
+        predicted, y = self.predict(x), rows_for(self, "y", y, self.coef.shape[-2])
         if len(y) != len(predicted):
             raise ValueError(f"x has {len(predicted)} rows but y has {len(y)}")
         predicted, y = cast((predicted, y), working_dtype(predicted, y))
@@ -49,27 +49,28 @@ class Linear(Checked):
         Each binding restriction takes one away. It is comparable only at equal rank,
         which `jaxsingreg.compare` checks.
         """
-        return _criteria(self.nll, self._parameters(), self.nobs)[0]
+        return _criteria(self)[0]
 
     @property
     @host_rule
     def bic(self) -> Float[Array, "*batch"]:
         """Schwarz's criterion, with the parameters of `aic`."""
-        return _criteria(self.nll, self._parameters(), self.nobs)[1]
+        return _criteria(self)[1]
 
     @abc.abstractmethod
     def _parameters(self) -> Array: ...
 
-    def _rows(self, name: str, value: Any, columns: int) -> Data:
-        check_single(self, self.coef.ndim - 2)
-        rows = as_columns(name, value)
-        if rows.shape[1] != columns:
-            raise ValueError(
-                f"{name} has shape {np.shape(value)}, but this fit needs (N, {columns}); "
-                "a 1-D array is one column"
-            )
-        check_finite(name, rows)
-        return rows
+
+def rows_for(result: Linear, name: str, value: Any, columns: int) -> Data:
+    check_single(result, result.coef.ndim - 2)
+    rows = as_columns(name, value)
+    if rows.shape[1] != columns:
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but this fit needs (N, {columns}); "
+            "a 1-D array is one column"
+        )
+    check_finite(name, rows)
+    return rows
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -79,7 +80,8 @@ def _predict(coef: Array, intercept: Array, x: Array, dtype: np.dtype) -> Array:
 
 
 @jax.jit
-def _criteria(nll: Array, parameters: Array, nobs: Array) -> tuple[Array, Array]:
+def _criteria(result: Linear) -> tuple[Array, Array]:
     """AIC and BIC."""
-    parameters = parameters.astype(nll.dtype)
+    nll, nobs = result.nll, result.nobs
+    parameters = result._parameters().astype(nll.dtype)
     return 2 * nll + 2 * parameters, 2 * nll + jnp.log(nobs) * parameters

@@ -1,24 +1,40 @@
 """The first two moments of the rows: the carriers of every derivative of a fit."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arithmetic import finite_or_zero, or_one, product, symmetric
+from .._core.arithmetic import finite_or_zero, gram, or_one, product, symmetric
 from .._core.tangents import carried_by, with_rule
 
 
 class Moments(NamedTuple):
     """Weighted moments of `([x y] - centre) / scale`, for a frozen centre and scale.
 
-    Without an intercept `mean` is zero and `cov` is taken about zero.
+    Without an intercept `mean` is zero and `cov` is taken about zero. If the rows are
+    fewer than the columns, `wide_rows` has two factors of `cov` that are smaller than it.
     """
 
     nobs: Array
     mean: Array
     cov: Array
+    wide_rows: tuple[Array, Array] | None = None
+
+    def variance(self) -> Array:
+        if self.wide_rows is None:
+            return jnp.diagonal(self.cov)
+        return (self.wide_rows[0] * self.wide_rows[1]).sum(0)
+
+
+def cov_of_regressors(operand: Any, count: int) -> tuple[Callable[[Array], Array], Array]:
+    """The product with `cov_xx`, and `cov_xy`, given `Moments.cov` or `Moments.wide_rows`."""
+    if not isinstance(operand, tuple):
+        return lambda a: product(operand[:count, :count], a), operand[:count, count:]
+    left, (x, y) = operand[0][:, :count].T, jnp.split(operand[1], [count], axis=1)
+    return lambda a: product(left, product(x, a)), product(left, y)
 
 
 class ResidualCov(Protocol):
@@ -50,13 +66,28 @@ def row_moments(
     if intercept:
         # The centre is the mean, so only its derivatives are left.
         mean = carried_by(mean, weighted.sum(0))
-    cov = symmetric(product(z.T, weighted)) - jnp.outer(mean, mean)
+    cov = _second_moment(z, share) - jnp.outer(mean, mean)
+    wide_rows = (z - mean[None], weighted) if len(z) < z.shape[1] else None
 
     def residual_cov(value: Array, coef: Array, constant: Array) -> Array:
         rows = (x, y, share)
         return with_rule(_residual_tangent, value, rows, rows, coef, constant, scale[len(coef) :])
 
-    return Moments(nobs, mean, cov), residual_cov
+    return Moments(nobs, mean, cov, wide_rows), residual_cov
+
+
+@jax.custom_jvp
+def _second_moment(z: Array, share: Array | None) -> Array:
+    return gram(z) / len(z) if share is None else symmetric(product(z.T, share * z))
+
+
+@_second_moment.defjvp
+def _(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    # By symmetry, one product with the rows does the work of two.
+    (z, share), (dz, d_share) = primals, tangents
+    if share is None:
+        return _second_moment(z, share), symmetric(product(z.T, dz)) * (2 / len(z))
+    return _second_moment(z, share), symmetric(product(z.T, 2 * share * dz + d_share * z))
 
 
 def _residual_tangent(

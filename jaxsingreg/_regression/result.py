@@ -14,11 +14,13 @@ from jaxtyping import Float, Int
 from .._core.arithmetic import or_one
 from .._core.host import host_rule
 from .._core.inputs import as_level, cast, working_dtype
+from .._core.rank import Pivoted
 from .._core.results import describe, each_member
 from .._core.span import Span
 from .._distributions.covariance import Covariance
 from .._distributions.normal import SingularNormal
-from .linear import Linear
+from .design import null_rows
+from .linear import Linear, rows_for
 from .uncertainty import Errors, Sampling
 
 
@@ -39,9 +41,6 @@ class Fit(Linear):
     support, relations
         Orthonormal columns spanning the range of `cov`; orthonormal rows `w` with
         `w @ cov = 0`.
-    coef_null_space
-        Orthonormal rows that can be added to any row of `coef` without changing the
-        fit, once the intercept is refitted.
     nll
         The negative log-likelihood on the support, `nobs/2 (rank ln 2πe + ln pdet cov)`.
     spectrum
@@ -60,7 +59,6 @@ class Fit(Linear):
     nobs: Float[Array, "*batch"]
     support: Float[Array, "*batch p p"]
     relations: Float[Array, "*batch p p"]
-    coef_null_space: Float[Array, "*batch n n"]
     nll: Float[Array, "*batch"]
     spectrum: Float[Array, "*batch p"]
     status: Int[Array, "*batch"]
@@ -68,6 +66,18 @@ class Fit(Linear):
     _whitener: Array = eqx.field(repr=False)
     _floor: Array = eqx.field(repr=False)
     _sampling: Sampling = eqx.field(repr=False)
+    _null_space: Array | tuple[Pivoted, Array] = eqx.field(repr=False)
+
+    @property
+    def coef_null_space(self) -> Float[Array, "*batch n n"]:
+        """Orthonormal rows that can be added to any row of `coef` without changing the fit.
+
+        The intercept must then be refitted. With fewer rows than regressors they are
+        computed on each access.
+        """
+        if isinstance(self._null_space, tuple):
+            return _null_rows(self._null_space)
+        return self._null_space
 
     @property
     def noise(self) -> SingularNormal:
@@ -128,7 +138,7 @@ class Fit(Linear):
 
         They are NaN at a row that breaks a collinearity of the fitted regressors.
         """
-        x = self._rows("x", x, self.coef.shape[-1])
+        x = rows_for(self, "x", x, self.coef.shape[-1])
         return _prediction_interval(self, x, as_level(level), working_dtype(self.coef, x))
 
     def __repr__(self) -> str:
@@ -139,6 +149,12 @@ class Fit(Linear):
 
     def _errors(self) -> Errors:
         return Errors.of(self._sampling, self.coef_null_space, self.cov_factor, self.nobs, self.dof)
+
+
+@host_rule
+@jax.jit
+def _null_rows(compact: tuple[Pivoted, Array]) -> Array:
+    return each_member(lambda parts: null_rows(*parts), compact, compact[0].rank.ndim)
 
 
 @jax.jit

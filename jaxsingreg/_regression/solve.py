@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .._core.arithmetic import apply, gram, or_one, power_of_two, transpose
-from .._core.inputs import Rows, as_flag, as_rank, as_resolution, as_rtol, cutoff_for
+from .._core.arithmetic import apply, diagonal, gram, or_one, power_of_two, transpose
+from .._core.inputs import Rows, as_flag, as_rank, as_resolution, as_rtol, cutoff_for, out_of_range
 from .._core.rank import Pivoted, above_cutoff, as_floor, near_cutoff, reveal
 from .._core.reduce import Triangle, centred
 from .._core.results import status_of
@@ -22,6 +24,13 @@ class Options(NamedTuple):
     rank: Array | None
     resolution: Array | None
     rtol: Array | None
+
+    def usable(self) -> tuple["Options", Array]:
+        """Harmless values in the place of bad traced ones, and whether there were any."""
+        limits = np.iinfo(np.int32).max, np.inf, 1
+        flags = [out_of_range(*pair) for pair in zip(self, limits, strict=True)]
+        bad = jnp.asarray(flags).any()
+        return jax.tree.map(lambda a: jnp.where(bad, jnp.zeros_like(a), a), self), bad
 
 
 def as_options(rank: Any, resolution: Any, rtol: Any, responses: int) -> Options:
@@ -73,6 +82,7 @@ class Estimate(NamedTuple):
     scale: Array
     shortest: Solution
     basic: Solution
+    x_rows: Pivoted | None
     x_rank: Array
     freedom: Array
     detected: Cholesky
@@ -130,12 +140,13 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
         kept, axes = _truncate(detected, floor / measure, options)
         spectrum = spectrum if options.resolution is None else axes.sizes
     rounding = jnp.minimum(layout.y_cutoff / y_cutoff, 1).astype(x.dtype)
-    span, _ = span_of(kept, floor, rounding)
+    span = span_of(kept, floor, rounding)
     cov = gram(kept.rows * floor[None])
 
-    overflowed = ~(jnp.isfinite(cov).all(0).all(0) & jnp.isfinite(floor).all(0))
+    vanished = (diagonal(cov) < jnp.finfo(cov.dtype).tiny) & (kept.rows != 0).any(0)
+    representable = jnp.isfinite(cov).all(0) & jnp.isfinite(floor) & ~vanished
     flags = {
-        Status.NONFINITE: overflowed,
+        Status.NONFINITE: ~representable.all(0),
         Status.TOO_FEW_SAMPLES: (kept.rank == dof) & (kept.rank < len(cov)),
         Status.NEAR_CUTOFF: doubtful,
         Status.RANK_UNSUPPORTED: options.rank is not None and options.rank > kept.rank,
@@ -147,6 +158,7 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
         scale=scale,
         shortest=fitted.shortest,
         basic=fitted.basic,
+        x_rows=fitted.x_rows,
         x_rank=jnp.where(failed, 0, x_rank),
         freedom=freedom,
         detected=cholesky_of(detected, floor),

@@ -93,12 +93,12 @@ class SufficientStats(eqx.Module):
         """The statistics of the rows of both."""
         if not isinstance(other, SufficientStats):
             raise TypeError(f"merge takes SufficientStats, not {type(other).__name__}")
-        shapes = [stats._shape() for stats in (self, other)]
+        shapes = [_shape(stats) for stats in (self, other)]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"cannot merge statistics with (n, p, intercept) = {shapes[0]} and {shapes[1]}"
             )
-        return _merge(self, other, working_dtype(self.nobs, other.nobs))
+        return _merge(self, other, working_dtype(self._carriers.nobs, other._carriers.nobs))
 
     @host_rule
     def fit(
@@ -109,15 +109,16 @@ class SufficientStats(eqx.Module):
         rtol: float | Array | None = None,
     ) -> Fit:
         """The `Fit` of all the rows. The options are those of `jaxsingreg.fit`."""
-        options = as_options(rank, resolution, rtol, self._shape()[1])
+        options = as_options(rank, resolution, rtol, _shape(self)[1])
         return _fit(self, options, working_dtype(self._carriers.nobs))
 
     def __repr__(self) -> str:
         return describe(self, "nobs")
 
-    def _shape(self) -> tuple[int, int, bool]:
-        check_single(self, self._carriers.nobs.ndim)
-        return self._regressors, len(self._carriers.mean) - self._regressors, self._intercept
+
+def _shape(stats: SufficientStats) -> tuple[int, int, bool]:
+    check_single(stats, stats._carriers.nobs.ndim)
+    return stats._regressors, len(stats._carriers.mean) - stats._regressors, stats._intercept
 
 
 @host_rule
@@ -210,7 +211,12 @@ def fit_compressed(triangle: Triangle, carriers: Carriers, options: Options, lay
     columns = triangle.factor.shape[1]
     # The carriers go in so that a JAX which has lost our rules raises; see `tangents`.
     estimate = run_kernel(
-        kernel, triangle, options, cutoffs, carriers, cpu_chunk=cpu_chunk(columns, columns)
+        kernel,
+        triangle,
+        options.usable()[0],
+        cutoffs,
+        carriers,
+        cpu_chunk=cpu_chunk(columns, columns),
     )
     scale = or_one(estimate.scale)
     cov = _rescaled(carriers.cov, lax.stop_gradient(carriers.scale), scale)

@@ -10,7 +10,7 @@ class Status(enum.IntFlag):
 
     OK = 0
     NONFINITE = 1
-    """The data hold NaN, an infinity or a negative weight, or a result overflowed."""
+    """Data or a traced option are not finite or not allowed, or `cov` is out of range."""
     TOO_FEW_SAMPLES = 2
     """The residuals have no degrees of freedom to spare: `rank` is a lower bound."""
     NEAR_CUTOFF = 4
@@ -29,7 +29,8 @@ class Status(enum.IntFlag):
 
 ADVICE = {
     Status.NONFINITE: (
-        "the data hold NaN, an infinity or a negative weight, or a result overflowed. "
+        "the data hold NaN, an infinity or a negative weight, a traced option is out of "
+        "range, or a result overflowed or underflowed. "
         "Give missing rows weight 0, or rescale the data."
     ),
     Status.TOO_FEW_SAMPLES: (

@@ -71,8 +71,9 @@ def monte_carlo(
 
     Returns
     -------
-    The trial's results stacked along a new first axis, or a `Summary`. The arrays are
-    NumPy's, unless the call is itself being traced.
+    pytree or Summary
+        The trial's results, stacked along a new first axis or reduced. The arrays are
+        NumPy's, unless the call is itself being traced.
 
     Raises
     ------

@@ -71,7 +71,7 @@ def _parameters(coef: Any, cov: Any, intercept: Any, x: Data) -> tuple[Data, lis
     """Checked coefficients for rows like `x`, the terms of the constant, and a noise factor."""
     noise = cov if isinstance(cov, SingularNormal) else SingularNormal(0, cov)
     check_single(noise, noise.mean.ndim - 1)
-    coef = as_coef(coef, Rows(x, np.empty((0, len(noise.factor))), None))
+    coef = as_coef(coef, len(noise.factor), x.shape[1])
     offsets: list[Any] = [noise.mean]
     if intercept is not None:
         offsets.append(as_vector("intercept", intercept, len(coef)))

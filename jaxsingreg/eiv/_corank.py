@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.arithmetic import diagonal, finite_or_zero, gram, indices, or_one, transpose
+from .._core.batching import choose
 from .._core.factor import batch_first, first_largest, in_lanes, loop, pick_column, row_at
 from .._core.rank import default_cutoff
-from ._min_trace import choose, embed, inverse_factor, maximise
+from ._min_trace import embed, inverse_factor, maximise
 
 # The shifts δ in the weights diag(((1 + δ) Σ - diag(d))⁻¹) of the later solves.
 _SHIFTS = (0.3, 0.1, 0.03, 0.01, 0.003)

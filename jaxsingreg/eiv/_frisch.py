@@ -12,11 +12,10 @@ from .._core.arithmetic import apply, keep_leading, norm, product
 from .._core.batching import broadcast_lanes, run_kernel
 from .._core.factor import in_lanes
 from .._core.host import host_rule, is_traced
-from .._core.inputs import as_array, as_vector, blank_where, cast, working_dtype
+from .._core.inputs import as_array, as_bounded, as_vector, blank_where, cast, working_dtype
 from .._core.results import check_single, describe
 from .._core.tangents import with_rule
 from ._corank import Bounds, bound_corank
-from ._inputs import as_bounded
 from ._root import Root, cpu_chunk, outer_gram, root_of, row_space, tolerance, whitened_rounding
 from ._status import ADVICE, Checked, Status, first_flag
 

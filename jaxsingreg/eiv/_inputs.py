@@ -5,25 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.host import holds_jax, is_traced
-from .._core.inputs import Data, as_array, check_finite
-
-
-def as_integers(name: str, value: Any, ndim: int) -> Data:
-    """One integer, or with `ndim=1` a list of them."""
-    traced = holds_jax(value) and is_traced(jnp.asarray(value))
-    array = jnp.asarray(value) if traced else np.asarray(value)
-    if array.ndim > ndim or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
-        raise TypeError(f"{name} must be {'indices' if ndim else 'an integer'}, not {value!r}")
-    return array.reshape(-1) if ndim else array
-
-
-def as_bounded(name: str, value: Any, least: int, most: int) -> Data:
-    """An integer, whose range is checked here unless it is traced."""
-    count = as_integers(name, value, 0)
-    if not is_traced(count) and not least <= count <= most:
-        raise ValueError(f"{name} is {count}, but must lie between {least} and {most}")
-    return count.astype(np.int32)
+from .._core.host import is_traced
+from .._core.inputs import Data, as_array, as_bounded, as_integers, check_finite
 
 
 def as_corank(value: Any, size: int, name: str = "corank") -> Data:

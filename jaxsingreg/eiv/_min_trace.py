@@ -7,11 +7,11 @@ solve that rounding stops early still yields valid bounds.
 
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.arithmetic import diagonal, indices, or_one, product, symmetric, transpose
+from .._core.batching import choose
 from .._core.factor import identity, loop, row_at
 
 T = TypeVar("T")
@@ -29,11 +29,6 @@ class _Iterate(NamedTuple):
     z: Array
     centring: Array
     active: Array
-
-
-def choose(condition: Array, a: T, b: T) -> T:
-    """`a` in the lanes where the condition holds, and `b` in the others."""
-    return jax.tree.map(lambda x, y: lax.select(jnp.broadcast_to(condition, x.shape), x, y), a, b)
 
 
 def embed(vector: Array) -> Array:

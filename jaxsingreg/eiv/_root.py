@@ -86,7 +86,7 @@ def row_space(rows: Array, scale: Array, cutoff: Array, most: Array) -> Span:
 
     def kernel(*args: Array) -> Span:
         rows, floor, most = broadcast_lanes(jax.tree.map(in_lanes, args))
-        return span_of(reveal(rows / floor[None], most)[0], floor, 1.0)[0]
+        return span_of(reveal(rows / floor[None], most)[0], floor, 1.0)
 
     scale = lax.stop_gradient(scale)
     span = run_kernel(kernel, rows, as_floor(cutoff * scale), most, cpu_chunk=cpu_chunk(len(rows)))

@@ -11,12 +11,12 @@ from jaxtyping import Bool, Float, Int
 
 from .._core.arithmetic import finite_or_zero, indices, product, symmetric
 from .._core.host import host_rule, is_traced
-from .._core.inputs import as_array, blank_where, cast
+from .._core.inputs import as_array, as_bounded, blank_where, cast
 from .._core.results import describe
 from .._core.truncate import differentiable_sizes
 from .._distributions.normal import log_normaliser
 from ._decomposition import Decomposition, Whitened, part_factor, whitened_of
-from ._inputs import as_bounded, as_corank, as_matrix, as_size, as_square
+from ._inputs import as_corank, as_matrix, as_size, as_square
 from ._root import (
     Root,
     axes_of,

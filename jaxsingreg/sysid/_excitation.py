@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.arithmetic import apply, finite_or_zero, or_one, product, safe_sqrt
-from .._core.batching import broadcast_lanes, run_kernel
+from .._core.batching import broadcast_lanes, in_any_member, run_kernel
 from .._core.factor import identity, in_lanes, solve_upper
 from .._core.inputs import Rows
 from .._core.rank import as_floor, reveal
@@ -24,7 +24,6 @@ from .._regression.moments import row_moments
 from .._regression.result import Fit
 from .._regression.solve import Layout
 from .._regression.stats import Carriers, compress
-from ._branching import in_any_member
 
 _DIRECTIONS_SHOWN = 5
 # A term whose share of a combination is smaller than this is left out of the message.
@@ -77,7 +76,7 @@ def allow_for_rest(fit: Fit, design: Design, wanted: Array) -> tuple[Fit, Array]
 
     def moving_part(*args: Any) -> Span:
         factor, floor = broadcast_lanes(jax.tree.map(in_lanes, args))
-        return span_of(reveal(factor / floor[None], columns)[0], floor, 1.0)[0]
+        return span_of(reveal(factor / floor[None], columns)[0], floor, 1.0)
 
     def careful() -> tuple[Array, Array, Array]:
         # A carrier of its own keeps this branch's derivative from costing the other anything.

@@ -18,10 +18,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.arithmetic import diagonal, gram, or_one, pad_to
-from .._core.batching import broadcast_lanes, run_kernel, where_needed
+from .._core.batching import broadcast_lanes, in_any_member, run_kernel, where_needed
 from .._core.factor import in_lanes
 from .._core.tangents import carried_by
-from ._branching import in_any_member
 from ._drift import Drift, drift
 from ._dynamics import Parameters
 from ._riccati import Steps, System, corrected, matrices_of, step

@@ -16,7 +16,8 @@ from .._core.arithmetic import apply, finite_or_zero, indices, or_one, product, 
 from .._core.inputs import blank_where, cast
 from .._core.rank import CUTOFF_IN_EPS
 from .._core.results import describe, each_member
-from .._distributions.normal import FLOORS_ALLOWED, LOG_2PI
+from .._distributions.distances import FLOORS_ALLOWED
+from .._distributions.normal import LOG_2PI
 from ._dynamics import Parameters, forcing, spreads, step_product
 from ._gains import Errors, gains, log_spread
 

@@ -264,7 +264,8 @@ class StateSpace(eqx.Module):
 
         Returns
         -------
-        The `(T, p)` predictions, or those and their covariances.
+        Array or tuple
+            The `(T, p)` predictions, or those and their covariances.
         """
         steps, return_cov = as_count("steps", steps), as_flag("return_cov", return_cov)
         model = _single(self)
