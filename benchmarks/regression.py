@@ -95,6 +95,14 @@ def _streamed(x: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
     return fit.coef, fit.cov, fit.nll
 
 
+def _streamed_qr(x: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
+    first = jnp.linalg.qr(jnp.hstack([x, y])[::2], mode="r")
+    both = jnp.linalg.qr(jnp.vstack([first, jnp.hstack([x, y])[1::2]]), mode="r")
+    share = len(both) / len(x)
+    coef, cov, _, nll = jax_lstsq(*jnp.split(both * share**0.5, [x.shape[1]], axis=1))
+    return coef, cov, nll / share
+
+
 def _eigh_parts(cov: jax.Array) -> tuple[jax.Array, ...]:
     values, vectors = jnp.linalg.eigh(cov)
     kept = values > values[-1] * jnp.finfo(cov.dtype).eps ** 0.5
@@ -221,7 +229,7 @@ CASES = [
     ),
     Case("fit, weights", _with_intercept, rows, SIZES, {"lstsq": _weighted_lstsq}),
     Case("fit, resolution", _truncated, _rounded, SIZES, {"lstsq": _truncated_lstsq}),
-    Case("SufficientStats", _streamed, rows, SIZES, {"lstsq": _estimates(jax_lstsq)}),
+    Case("SufficientStats", _streamed, rows, SIZES, {"QR": _streamed_qr}, interfaces=NO_GRAD),
     Case(
         "log_prob",
         lambda cov, z: jsr.SingularNormal(0.0, cov).log_prob(z),

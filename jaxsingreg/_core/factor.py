@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arithmetic import diagonal, indices, or_one, pad_to, power_of_two, transpose
+from .arithmetic import diagonal, indices, or_one, pad_to, power_of_two, product, transpose
 
 T = TypeVar("T")
 
 MIN_LANES = 16
 _MAX_SIDE = 16
+_WIDE = 4
 
 
 def _entrywise(a: Array) -> bool:
@@ -49,9 +50,12 @@ def set_row(rows: Array, index: Array, row: Array) -> Array:
 
 def take_columns(a: Array, order: Array) -> Array:
     """Column `order[j, lane]` of each lane as column `j`."""
-    if a.shape[1] * len(order) <= _MAX_SIDE**2 // 4:
-        matches = indices(a.shape[1], 4, 1) == order[None, None]
-        return jnp.where(matches, a[:, :, None], 0).sum(1)
+    if 0 < a.shape[1] * len(order) <= _MAX_SIDE**2 // 4:
+        taken = jnp.broadcast_to(a[:, :1], (len(a), *order.shape))
+        for column in range(1, a.shape[1]):
+            taken = jnp.where((order == column)[None], a[:, column, None], taken)
+        # Fused into its users, the chain would be run once for each.
+        return lax.optimization_barrier(taken)
     return jnp.take_along_axis(a, order[None], axis=1, mode="promise_in_bounds")
 
 
@@ -159,7 +163,18 @@ def triangle(a: Array) -> Array:
     """The R of a QR factorisation. No square of an entry may overflow."""
     if _entrywise(a) and len(a) <= _MAX_SIDE:
         return _householder(a)[0]
-    return in_lanes(jnp.linalg.qr(batch_first(a), mode="r"))
+    return in_lanes(lapack_triangle(batch_first(a)))
+
+
+def lapack_triangle(a: Array) -> Array:
+    """The R of each `(..., rows, columns)` matrix."""
+    rows, columns = a.shape[-2:]
+    if rows < _MAX_SIDE or columns < _WIDE * rows:
+        return jnp.linalg.qr(a, mode="r")
+    # LAPACK would sweep all the columns once for each row; one product does it at once.
+    q, r = jnp.linalg.qr(a[..., :rows])
+    rest = jnp.vectorize(product, signature="(i,j),(j,k)->(i,k)")(q.mT, a[..., rows:])
+    return jnp.concatenate([r, rest], axis=-1)
 
 
 def complete_qr(a: Array, thin: bool = False) -> tuple[Array, Array]:

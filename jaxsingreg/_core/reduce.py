@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from .arithmetic import norm, or_one, pad_to, power_of_two, product, reduce_each, transpose
 from .batching import DEVICE_CHUNK_ELEMENTS, even_split, map_in_pieces, slice_rows
-from .factor import MIN_LANES, gram_schmidt_triangle, in_lanes, inverse_length
+from .factor import MIN_LANES, gram_schmidt_triangle, in_lanes, inverse_length, lapack_triangle
 
 # Rounding grows with the length of a sum, so long columns are factored in blocks.
 _BLOCK_ROWS = 1400
@@ -24,7 +24,7 @@ _UNTHREADED_ELEMENTS = 8192
 _UNMIXED_ROWS = 24
 _UNMIXED_LAPACK_ROWS = 104
 _CPU_CHUNK_ELEMENTS = 2**19
-_CPU_CHUNK_TRIANGLE_ELEMENTS = 12_000
+_CPU_CHUNK_TRIANGLE_ELEMENTS = 16_000
 # Up to this size Gram-Schmidt beats a LAPACK call per problem, and it rounds a little less.
 _GRAM_SCHMIDT_COLUMNS = 8
 _GRAM_SCHMIDT_ROWS = 64
@@ -195,7 +195,7 @@ def _householder(parts: Sequence[Array], batch: int) -> Array:
     shared = list(itertools.takewhile(lambda part: len(part) < batch, parts))
     width = sum(part.shape[-1] for part in shared)
     if width < 2 or width >= parts[0].shape[-2]:
-        return jnp.linalg.qr(_side_by_side(parts, batch), mode="r")
+        return lapack_triangle(_side_by_side(parts, batch))
 
     basis, leading = jnp.linalg.qr(_side_by_side(shared, 1)[0])
 

@@ -66,15 +66,18 @@ def in_units(
 ) -> tuple[Pivoted, Array]:
     """`pivoted.rows * floor` with the largest columns as pivots, and `right` rotated alike."""
     rows, position, rank = pivoted
-    present = (rows != 0).any(0)
-    largest = jnp.where(present, floor, 0).max(0, initial=0)
-    smallest = jnp.where(present, floor, jnp.inf).min(0, initial=jnp.inf)
     rows, right, position = where_needed(
-        largest > _SIMILAR_UNITS * smallest,
+        units_differ(rows, floor),
         lambda: _pivot_by_units(pivoted, floor, rounding, right),
         (rows, right, position),
     )
     return Pivoted(rows * floor[None], position, rank), right
+
+
+def units_differ(rows: Array, floor: Array) -> Array:
+    present = (rows != 0).any(0)
+    largest = jnp.where(present, floor, 0).max(0, initial=0)
+    return largest > _SIMILAR_UNITS * jnp.where(present, floor, jnp.inf).min(0, initial=jnp.inf)
 
 
 def span_of_triangle(pivoted: Pivoted, thin: bool = False) -> Span:

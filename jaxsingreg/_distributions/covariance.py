@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.arithmetic import diagonal, gram, norm, or_one, pad_to, product, symmetric, transpose
+from .._core.arithmetic import (
+    diagonal,
+    gram,
+    norm,
+    or_one,
+    pad_to,
+    product,
+    reduce_each,
+    symmetric,
+    transpose,
+)
 from .._core.batching import broadcast_lanes, even_split, run_kernel
 from .._core.factor import (
     first_largest,
@@ -37,7 +47,7 @@ from .._core.rank import Pivoted, as_floor, decide, prefer_earlier, reveal
 from .._core.span import Span, cholesky_of, differentiable_cholesky, differentiable_span, span_of
 from .._core.truncate import Axes, leading_part, principal_axes, truncated
 
-_CPU_CHUNK_ELEMENTS = 2**13
+_CPU_CHUNK_ELEMENTS = 2**11
 _PANEL_ROWS = 32
 
 
@@ -192,7 +202,7 @@ def _pivoted_cholesky(a: Array) -> tuple[Array, Array]:
             variance = pick_column(remaining[None], column)
             active = variance > 1
             pivot = jnp.sqrt(jnp.where(active, variance, 0))
-            explained = (pick_column(rows, column)[:, None] * rows).sum(0)
+            explained = reduce_each([pick_column(rows, column)[:, None] * rows], jnp.add)[0]
             row = (take_rows(a, column[None])[0] - explained) / or_one(pivot)
             row = jnp.where(active & (position < 0), row, 0)
             position = jnp.where(active, place(position, column, first + index), position)

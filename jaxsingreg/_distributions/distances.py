@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arithmetic import finite_or_zero, indices, pad_to, product
+from .._core.arithmetic import finite_or_zero, indices, pad_to, product, reduce_each
 from .._core.batching import in_any_member, map_in_pieces, slice_rows
+from .._core.rank import as_floor
 from .covariance import Covariance
 
 # A direction that was dropped may be as large as the floor; a point is allowed twice that.
 FLOORS_ALLOWED = 2
 _CPU_CHUNK_ELEMENTS = 2**17
+_CPU_UNSPLIT_ELEMENTS = 2**21
 
 
 def distances(
@@ -29,31 +31,27 @@ def distances(
     across = lax.stop_gradient(span.relations[::-1].T)
     hidden = FLOORS_ALLOWED * product(covariance.floor[None], jnp.abs(across))
     inside = indices(side, 2, 1) < span.rank
-    constants = shared, pad_to(span.whitener, side, side) + across, inside, hidden
+    weight = jnp.where(inside, 1, 1 / as_floor(lax.stop_gradient(hidden)))
+    constants = shared, pad_to(span.whitener, side, side) + across, inside, weight
 
     def measure(rows: list[Array], constants: Any) -> tuple[Array, Array]:
-        shared, basis, inside, hidden = constants
-        rotated = product(deviations(rows, shared), basis)
-        outside = lax.stop_gradient(rotated / jnp.maximum(hidden, jnp.finfo(hidden.dtype).tiny))
-        squares = jnp.square(jnp.where(inside, rotated, 0)).sum(1)
-        return squares, jnp.square(jnp.where(inside, 0, outside)).sum(1)
+        shared, basis, inside, weight = constants
+        return _split_lengths(product(deviations(rows, shared), basis), inside, weight)
 
     def at_once(rows: list[Array], constants: Any) -> tuple[Array, Array]:
         finite = jnp.stack([jnp.isfinite(part).all(1) for part in rows]).all(0)
         squares, outside = measure(finite_or_zero(rows), constants)
         return squares, jnp.where(finite, outside, jnp.nan)
 
-    count, most = len(rows[0]), max(_CPU_CHUNK_ELEMENTS // sum(a.shape[1] for a in rows), 256)
-    if count <= most:
-        return at_once(rows, constants)
-
     def by_pieces(rows: list[Array], constants: Any) -> tuple[Array, Array]:
         def piece(start: Array, size: int) -> tuple[Array, Array]:
             squares, outside = measure([slice_rows(a, start, size) for a in rows], constants)
-            is_nan = jnp.isnan(squares)
-            return jnp.where(is_nan, 0, squares), jnp.where(squares < jnp.inf, outside, jnp.nan)
+            outside = jnp.where(squares < jnp.inf, outside, jnp.nan)
+            return jnp.where(jnp.isnan(squares), 0, squares), outside
 
-        return map_in_pieces(piece, count, most)
+        count, width = len(rows[0]), sum(a.shape[1] for a in rows)
+        is_small = count * width <= _CPU_UNSPLIT_ELEMENTS
+        return map_in_pieces(piece, count, count if is_small else piece_rows(width))
 
     @jax.custom_jvp
     def in_cache(*args: Any) -> tuple[Array, Array]:
@@ -62,6 +60,24 @@ def distances(
     # A derivative keeps every temporary anyway.
     in_cache.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
     return in_cache(rows, constants)
+
+
+def piece_rows(columns: int) -> int:
+    return _CPU_CHUNK_ELEMENTS // columns + 1
+
+
+@jax.custom_jvp
+def _split_lengths(rotated: Array, inside: Array, weight: Array) -> tuple[Array, Array]:
+    square = jnp.square(rotated * weight)
+    parts = [jnp.where(inside, square, 0), jnp.where(inside, 0, square)]
+    squares, outside = reduce_each(parts, jnp.add, axis=1)
+    return squares, outside
+
+
+@_split_lengths.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    change = 2 * (jnp.where(primals[1], primals[0], 0) * tangents[0]).sum(1)
+    return _split_lengths(*primals), (change, jnp.zeros_like(change))
 
 
 def unless_plain(is_plain: Array, judge: Callable[..., tuple[Array, Array]], *args: Any) -> Any:

@@ -12,12 +12,13 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from .._core.arithmetic import finite_or_zero, norm, product
+from .._core.batching import map_in_pieces, slice_rows
 from .._core.host import host_rule
 from .._core.inputs import Data, as_array, cast, check_finite, cutoff_for, working_dtype
 from .._core.results import check_single, describe
 from .._core.span import Span, excess_off_support
 from .covariance import Covariance, analyse_cov, analyse_factor, cov_of_factor
-from .distances import FLOORS_ALLOWED, distances, unless_plain
+from .distances import FLOORS_ALLOWED, distances, piece_rows, unless_plain
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -176,26 +177,33 @@ def _entropy(span: Span) -> Array:
 def _log_prob(normal: SingularNormal, z: Array, cutoff: float, dtype: np.dtype) -> Array:
     normal, z = cast((normal, z), dtype)
     points, mean, shape = _as_rows(z, normal.mean)
+    if len(points) == 0:
+        return jnp.zeros(shape, dtype)
     invalid = jnp.isnan(normal._covariance.span.logpdet)
     covariance = finite_or_zero(normal._covariance)
     span = covariance.span
     if normal.mean.ndim == 1:
         invalid |= ~jnp.isfinite(normal.mean).all()
-        centre = finite_or_zero(normal.mean)[None]
-        squares, outside = distances(covariance, lambda rows, c: rows[0] - c, [points], centre)
+        mean = finite_or_zero(normal.mean)[None]
+        squares, outside = distances(covariance, lambda rows, c: rows[0] - c, [points], mean)
     else:
         squares, outside = distances(covariance, lambda rows, _: rows[0], [points - mean], None)
     mean_square = squares / jnp.maximum(span.rank, 1).astype(dtype)
 
-    def judge(covariance: Covariance, z: Array, mean: Array, mean_square: Array) -> Any:
-        points, mean, _ = _as_rows(z, mean)
-        slack = hidden_spread(covariance, mean_square[:, None])
-        slack += cutoff * (jnp.abs(points) + jnp.abs(mean))
-        off = (excess_off_support(covariance.span, points - mean, slack) > 0).any(1)
-        return off, ~jnp.isfinite(points - mean).all(1)
+    def judge(covariance: Covariance, points: Array, mean: Array, mean_square: Array) -> Any:
+        def piece(start: Array, size: int) -> tuple[Array, Array]:
+            rows, centre, square = (
+                a if len(a) == 1 else slice_rows(a, start, size)
+                for a in (points, mean, mean_square)
+            )
+            slack = hidden_spread(covariance, square) + cutoff * (jnp.abs(rows) + jnp.abs(centre))
+            off = (excess_off_support(covariance.span, rows - centre, slack) > 0).any(1)
+            return off, ~jnp.isfinite(rows - centre).all(1)
+
+        return map_in_pieces(piece, len(points), piece_rows(points.shape[1]))
 
     is_plain = outside <= jnp.maximum(mean_square, 1)
-    off, failed = unless_plain(is_plain, judge, covariance, z, normal.mean, mean_square)
+    off, failed = unless_plain(is_plain, judge, covariance, points, mean, mean_square[:, None])
     value = -(log_normaliser(span) + squares) / 2
     return on_support_or_zero(value, off, failed | invalid).reshape(shape)
 

@@ -11,7 +11,7 @@ from .._core.batching import run_kernel, where_needed
 from .._core.factor import identity, in_lanes, invert_order, solve_upper, take_columns, triangle
 from .._core.inputs import blank_where
 from .._core.rank import DOUBTFUL, Pivoted, as_floor, near_cutoff, prefer_earlier, reveal
-from .._core.span import in_units, span_of_triangle
+from .._core.span import in_units, span_of_triangle, units_differ
 from .._core.tangents import with_rule
 
 _CPU_CHUNK_ELEMENTS = 2**14
@@ -64,7 +64,8 @@ def least_squares(
         return _with_pivoting(x, y, floor, rounding, most)
 
     if rows < regressors:
-        result = careful()
+        result, safe = _by_interpolation(x, y, floor)
+        result = where_needed(~safe | (most < rows), careful, result)
     else:
         result, safe = _by_back_substitution(x, y, floor)
         if regressors:
@@ -92,6 +93,27 @@ def _by_back_substitution(x: Array, y: Array, floor: Array) -> tuple[LeastSquare
         near_cutoff=jnp.zeros_like(safe),
     )
     return result, safe
+
+
+def _by_interpolation(x: Array, y: Array, floor: Array) -> tuple[LeastSquares, Array]:
+    """For independent rows that are fewer than the regressors, which leave no residual."""
+    rows, regressors = x.shape[:2]
+    position = jnp.zeros_like(x[0], jnp.int32) + indices(regressors, 2)
+    x_rows = Pivoted(x, position, jnp.full_like(position[0], rows))
+    span = span_of_triangle(x_rows, thin=True)
+    # The best square of columns is within about sqrt(size) of the smallest singular value.
+    inverse_square = jnp.square(span.whitener * floor[:, None]).sum(0).sum(0)
+    safe = inverse_square * (rows * regressors) < DOUBTFUL[1] ** -2
+    solution = Solution(product(span.whitener, y), span.whitener, span.relations)
+    result = LeastSquares(
+        shortest=solution._replace(row_space=span.support),
+        basic=solution,
+        residuals=jnp.zeros_like(y[: y.shape[1]]),
+        rank=x_rows.rank,
+        near_cutoff=jnp.zeros_like(safe),
+        x_rows=x_rows,
+    )
+    return result, safe & ~units_differ(x, floor)
 
 
 def _with_pivoting(x: Array, y: Array, floor: Array, rounding: Array, most: Array) -> LeastSquares:
