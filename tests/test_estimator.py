@@ -149,6 +149,25 @@ def test_a_pickle_is_plain_and_holds_no_rows():
     assert pickle.loads(pickle.dumps(loaded.fit(*shares()))).fit_.nobs == 60
 
 
+def test_stored_format_1_opens():
+    """Every later release must pass this as it stands."""
+    factor = np.diag([1, 2**0.5, 0, 0])
+    factor[1:3, 2:] = np.outer([1.28**0.5, 0.72**0.5], [1, -1])
+    stats = {"factor": factor, "shift": np.array([3.0, 4, 6]), "nobs": np.array(5.0)}
+    stats |= {"rows_used": np.array(5, np.int32), "regressors": 1, "intercept": True}
+    record = {"format": 1, "stats": stats | {"cutoffs": np.full(2, 2.0**-48)}, "steps": np.zeros(2)}
+    record |= {"options": {"rank": None, "resolution": np.zeros(2), "rtol": None}}
+    record |= {"names": ["t", "a", "b"], "doubt": "", "broken": []}
+    state = {"fit_intercept": True, "resolution": "auto", "rank": None, "rtol": None}
+    state |= {"coef_": np.array([[0.8], [-0.8]]), "intercept_": np.array([1.6, 8.4])}
+    model = SingularRegression.__new__(SingularRegression)
+    model.__setstate__(state | {"n_features_in_": 1, "_record": record})
+    close(model.predict([[2.0]]), [[3.2, 6.8]])
+    ols = sm.OLS([2, 4, 3, 6, 5], sm.add_constant([1, 2, 3, 4, 5])).fit()
+    close(model.fit_.stderr()[0, 0], ols.bse[1])
+    assert model.summary().relations == ["a + b = 10"]
+
+
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
 def test_text_and_missing_values_are_named(frame):
     good = frame({"u": [1.0, 2, 3]})

@@ -123,3 +123,15 @@ def test_import_sets_no_option_and_needs_no_extra():
         "assert not {'pandas', 'sklearn', 'matplotlib', 'control'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_fit_pickled_by_0_1_opens():
+    x, y = system(0, 12, 2, 3, 2)
+    fit = jsr.fit(x, y)
+    state = dict(vars(pickle.loads(pickle.dumps(fit))))
+    state["coef_null_space"] = state.pop("_null_space")
+    del state["_sampling"]
+    old = jsr.Fit.__new__(jsr.Fit)
+    old.__setstate__(state)
+    close(old.coef_null_space, np.zeros((2, 2)))
+    close(old.predict(x), x @ np.linalg.lstsq(x, y)[0])

@@ -103,7 +103,7 @@ def test_derivatives_through_merges():
 
 @pytest.mark.usefixtures("x64_off")
 def test_memory_mapped_file_is_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxsingreg._regression.stats._READ_ELEMENTS", 6 * 4096)
+    monkeypatch.setattr("jaxsingreg._regression.stats.READ_ELEMENTS", 6 * 4096)
     x, y = collinear(4096 * 100)
     np.save(tmp_path / "rows.npy", np.hstack([x, y]).astype(">f8"))
     rows = np.load(tmp_path / "rows.npy", mmap_mode="r+")

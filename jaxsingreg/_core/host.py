@@ -55,14 +55,14 @@ def host_rule(function: Callable[P, T]) -> Callable[P, T]:
         with jax.core.eval_context(), outside_shard_map():
             if jax.config.read("jax_enable_x64"):
                 return function(*args, **kwargs)
-            with _in_float64():
+            with in_float64():
                 return jax.tree.map(_to_numpy, function(*args, **kwargs))
 
     return wrapper
 
 
 @contextlib.contextmanager
-def _in_float64() -> Iterator[None]:
+def in_float64() -> Iterator[None]:
     token = _widened.set(True)
     try:
         with jax.enable_x64(True):

@@ -144,6 +144,11 @@ class Fit(Linear):
     def __repr__(self) -> str:
         return describe(self, "rank", "x_rank", "nobs", "nll", "status", "coef", "intercept", "cov")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In a pickle from 0.1 the null space is a field.
+        renamed = {"coef_null_space": "_null_space"}
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
+
     def _parameters(self) -> Array:
         return self.rank * self.x_rank + self.rank * (self.rank + 1) // 2
 

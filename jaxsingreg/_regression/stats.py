@@ -25,7 +25,7 @@ from .result import Fit
 from .solve import Estimate, Layout, Options, as_options, solve
 
 # Larger NumPy arrays, such as memory-mapped files, are read this much at a time.
-_READ_ELEMENTS = 2**22
+READ_ELEMENTS = 2**22
 # Shorter host chunks are padded to a few lengths, so that ragged ones share compilations.
 _PADDED_BELOW_ROWS = 2**16
 
@@ -71,12 +71,12 @@ class SufficientStats(eqx.Module):
         """
         arrays = [x, y] if weights is None else [x, y, weights]
         if not all(isinstance(a, np.ndarray) and a.ndim and len(a) == len(x) for a in arrays):
-            return _from_chunk(x, y, weights, intercept, 0)
-        step = max(_READ_ELEMENTS * len(x) // max(x.size + y.size, 1), 1024)
+            return from_chunk(x, y, weights, intercept, 0)
+        step = max(READ_ELEMENTS * len(x) // max(x.size + y.size, 1), 1024)
 
         def chunk(start: int) -> SufficientStats:
             x, y, *weights = (a[start : start + step] for a in arrays)
-            return jax.block_until_ready(_from_chunk(x, y, (*weights, None)[0], intercept, start))
+            return jax.block_until_ready(from_chunk(x, y, (*weights, None)[0], intercept, start))
 
         stats = chunk(0)
         for start in range(step, len(x), step):
@@ -122,7 +122,7 @@ def _shape(stats: SufficientStats) -> tuple[int, int, bool]:
 
 
 @host_rule
-def _from_chunk(x: Any, y: Any, weights: Any, intercept: bool, first_row: int) -> SufficientStats:
+def from_chunk(x: Any, y: Any, weights: Any, intercept: bool, first_row: int) -> SufficientStats:
     rows = as_rows(x, y, weights, first_row=first_row)
     count = len(rows.x)
     if count == 0 or (count < _PADDED_BELOW_ROWS and not holds_jax(rows)):

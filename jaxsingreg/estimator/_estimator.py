@@ -107,6 +107,7 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
         names = [*regressors.labels("x"), *responses.labels("y")]
         self._stats = stats
         self._record: dict[str, Any] = {
+            "format": 1,
             "options": {"rank": self.rank, "resolution": resolution, "rtol": self.rtol},
             "names": names,
             "steps": rounding.step,

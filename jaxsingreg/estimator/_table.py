@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._core.host import _in_float64
+from .._core.host import in_float64
 from .._core.inputs import Rows, padded
 from .._core.merge import combine, one_tier
 from .._core.reduce import Triangle
 from .._regression.result import Fit
-from .._regression.stats import _READ_ELEMENTS, SufficientStats, _from_chunk, carriers_of
+from .._regression.stats import READ_ELEMENTS, SufficientStats, carriers_of, from_chunk
 
 # Digits and typing errors are looked for in this many rows. Shorter tables are padded to
 # the same length, so that folds and samples all share one compilation.
@@ -43,9 +43,9 @@ class Table(NamedTuple):
     def compress(self) -> SufficientStats:
         """Float64 statistics on the device. Those of a short table are not waited for."""
         x, y, weights = padded(Rows(self.x, self.y, self.weights), max(len(self.y), SAMPLE_ROWS))
-        with _in_float64():
-            if x.size + y.size <= _READ_ELEMENTS:
-                return _from_chunk(x, y, weights, self.intercept, 0)
+        with in_float64():
+            if x.size + y.size <= READ_ELEMENTS:
+                return from_chunk(x, y, weights, self.intercept, 0)
             return SufficientStats.from_data(x, y, intercept=self.intercept, weights=weights)
 
     def residuals(self, fit: Fit, directions: Any) -> np.ndarray:
@@ -58,7 +58,7 @@ class Table(NamedTuple):
 
 def solve(stats: SufficientStats, **options: Any) -> Fit:
     """The fit as float64 NumPy arrays, whether or not x64 is on."""
-    with _in_float64():
+    with in_float64():
         return jax.tree.map(np.array, stats.fit(**options))
 
 
@@ -68,7 +68,7 @@ def as_plain(stats: SufficientStats) -> dict[str, Any]:
     `factor`, `shift`, `nobs` and `rows_used` are those of the `Triangle` of `[1 x y]`, and
     `cutoffs` the relative rounding of `x` and of `y`.
     """
-    with _in_float64():
+    with in_float64():
         triangle = jax.tree.map(np.array, _combined(stats))
     layout = {"regressors": stats._regressors, "intercept": stats._intercept}
     return triangle._asdict() | layout | {"cutoffs": np.array(stats._cutoffs)}
@@ -76,7 +76,7 @@ def as_plain(stats: SufficientStats) -> dict[str, Any]:
 
 def from_plain(plain: dict[str, Any]) -> SufficientStats:
     triangle = Triangle(*(plain[field] for field in ("factor", "shift", "nobs", "rows_used")))
-    with _in_float64():
+    with in_float64():
         return _restored(triangle, plain["cutoffs"], plain["regressors"], plain["intercept"])
 
 
