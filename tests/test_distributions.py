@@ -171,3 +171,10 @@ def test_many_points_and_variables_against_scipy():
     weights = np.isin(np.arange(2500), [3, 2499], invert=True)
     value = jsr.nll(np.zeros((70, 0)), normal, z[:, :0], spoilt, weights=weights)
     close(value, -expected[weights].sum(), 1e-10)
+
+
+def test_a_point_that_overflows_has_no_density():
+    normal = jsr.SingularNormal(0, 1e-4 * np.array([[2.0, 1], [1, 2]]))
+    z = np.array([[0, 0], [1e308, 1e308]])
+    assert normal.log_prob(z)[1] == -np.inf
+    assert jsr.nll(np.zeros((2, 0)), normal, z[:, :0], z) == np.inf

@@ -155,7 +155,7 @@ def test_stored_format_1_opens():
     factor[1:3, 2:] = np.outer([1.28**0.5, 0.72**0.5], [1, -1])
     stats = {"factor": factor, "shift": np.array([3.0, 4, 6]), "nobs": np.array(5.0)}
     stats |= {"rows_used": np.array(5, np.int32), "regressors": 1, "intercept": True}
-    record = {"format": 1, "stats": stats | {"cutoffs": np.full(2, 2.0**-48)}, "steps": np.zeros(2)}
+    record = {"format": 1, "stats": stats | {"cutoffs": np.full(3, 2.0**-48)}, "steps": np.zeros(2)}
     record |= {"options": {"rank": None, "resolution": np.zeros(2), "rtol": None}}
     record |= {"names": ["t", "a", "b"], "doubt": "", "broken": []}
     state = {"fit_intercept": True, "resolution": "auto", "rank": None, "rtol": None}

@@ -5,9 +5,11 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jaxsingreg as jsr
 from jaxsingreg.estimator import detect_resolution
 
 from .helpers import close, same_line
@@ -97,7 +99,7 @@ def test_a_frame_that_mixes_float32_and_float64(text):
     x, y = shares()
     y = y.astype({"a": "float32", "c": "float32"})
     y = through_text(y) if text else y
-    assert fit(x, y, resolution=0).rank_ == 4
+    assert fit(x, y, resolution=0).rank_ == (4 if text else 3)
     model = fit(x, y)
     assert model.summary().relations == ["a + b + c + d = 1"]
     same_line(model.relations_[0], [1, 1, 1, 1], 1e-6)
@@ -166,3 +168,39 @@ def test_few_rows_show_no_relation():
     x, y = shares(10)
     assert fit(x, y.round(4), resolution=1e-4).rank_ == 3
     assert fit(x, y.round(4)).rank_ == 4
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_counts_that_differ_by_one_are_no_identity(parts):
+    rng = np.random.default_rng(0)
+    treated, (p, q) = np.arange(200) % 2, rng.poisson(200, (2, 200))
+    total = p + (parts - 1) * q + (rng.random(200) < 0.05 + 0.4 * treated)
+    model = fit(treated[:, None], np.column_stack([p, q, total]))
+    assert model.rank_ == 3
+    assert jsr.linear_hypothesis(model.fit_, [1]).wilks.pvalue < 1e-6
+
+
+def test_a_response_that_only_rounding_blurs_keeps_its_errors():
+    x = np.random.default_rng(0).normal(size=(500, 1)) * 30
+    y = np.column_stack([(50 + x).round(), (0.005 * x + x**2 % 1).round(5), NORMAL[:1] * x])
+    model = fit(x, y, resolution=[1, 0, 0])
+    assert model.rank_ == 1
+    ols = sm.OLS(y[:, 0], sm.add_constant(x)).fit()
+    close(model.fit_.stderr()[0, 0], ols.bse[1], 1e-9)
+    # A tenth of a step, but nine standard errors of the rounding.
+    test = jsr.linear_hypothesis(model.fit_, [1], [1, 0, 0], ols.params[1] + 9 * ols.bse[1])
+    assert test.wilks.pvalue == 0
+
+
+def test_float32_columns_keep_their_precision_beside_timestamps():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.dirichlet([5, 5], 200), columns=["a", "b"]).astype("float32")
+    model = fit(x.assign(t=17 * 10**8 + np.arange(200)), NORMAL)
+    assert model.fit_.x_rank == 3
+    assert model.summary().collinear == ["a + b = 1"]
+
+
+def test_equations_keep_every_digit_that_matters():
+    elapsed = np.random.default_rng(0).integers(0, 10**6, 200)
+    y = pd.DataFrame({"elapsed": elapsed, "ms": elapsed + 1712345678901})
+    assert fit(None, y).summary().relations == ["ms = elapsed + 1712345678901"]

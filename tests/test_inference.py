@@ -140,6 +140,18 @@ def test_contradictions_are_rejected_outright():
     assert (table(only_the_relation)[:, -1] == 1).all()
 
 
+def test_float32_weights_do_not_blur_a_float64_fit():
+    x, y = shares(0)
+    fit = jsr.fit(x + np.array([1e9, 0, 0]), y, intercept=True)
+    rows, values = np.eye(4)[[0, 1, 3]], np.outer([0.25] * 4, [0, 0, 1])
+    exact = jsr.linear_hypothesis(fit, rows, C=values)
+    single = jsr.linear_hypothesis(fit, rows.astype("f"), C=values.astype("f"))
+    assert (single.df, single.status) == (3, 0)
+    close(table(single), table(exact))
+    blurred = jsr.linear_hypothesis(fit, (rows / 3).astype("f"), C=(values / 3).astype("f"))
+    assert int(blurred.status) & jsr.Status.NEAR_CUTOFF
+
+
 def test_weights_repeat_rows_and_too_few_give_no_test():
     x, y = shares(2)
     weights, values = np.arange(15) % 3, np.outer([0.5] * 4, [0, 0, 1])
@@ -149,7 +161,9 @@ def test_weights_repeat_rows_and_too_few_give_no_test():
     close(
         table(jsr.linear_hypothesis(fit, L, C=values)), manova(x2, y2[:, 1:], L, None, values[1:].T)
     )
-    assert np.isnan(jsr.fit(x, y, intercept=True, weights=np.full(15, 1 / 15)).stderr()).all()
+    normalised = [jsr.fit(a, y, intercept=True, weights=np.full(15, 1 / 15)) for a in (x, 0 * x)]
+    assert np.isnan(normalised[0].stderr()).all()
+    assert np.isnan(jsr.compare(*normalised).lr_test.pvalue)
     few = jsr.fit(x, y, intercept=True, weights=np.arange(15) < 6)
     test = jsr.linear_hypothesis(few, L, C=values)
     assert test.status == jsr.Status.TOO_FEW_SAMPLES
@@ -221,7 +235,11 @@ def test_compare_refuses_different_supports():
     close(np.log(comparison.lr_test.pvalue), stats.chi2.logsf(expected, 3))
     close(comparison.aic, expected - 6)
     other_rank = jsr.fit(x, y + np.outer(x[:, 0] ** 2, [1, 0, 0, 0]), intercept=True)
-    for other in (other_rank, jsr.fit(x, y * [1, 1, 1, 2], intercept=True)):
+    for other in (
+        other_rank,
+        jsr.fit(x, y * [1, 1, 1, 2], intercept=True),
+        jsr.fit(x, 2 * y, intercept=True),
+    ):
         with pytest.raises(ValueError, match="cannot be compared"):
             jsr.compare(full, other)
     traced = jax.jit(jsr.compare)(full, other_rank)

@@ -12,7 +12,7 @@ import pytest
 
 import jaxsingreg as jsr
 
-from .helpers import close, textbook
+from .helpers import close, system, textbook
 
 pytestmark = pytest.mark.usefixtures("x64_off")
 

@@ -222,6 +222,11 @@ def as_rank(rank: Any, most: int) -> Data | None:
 def as_resolution(resolution: Any, responses: int) -> Data | None:
     if resolution is None:
         return None
+    if isinstance(resolution, str):
+        raise TypeError(
+            f"resolution is {resolution!r}, but must be steps; "
+            "jaxsingreg.estimator.detect_resolution(y) reads them from the data"
+        )
     steps = as_vector("resolution", resolution, responses)
     if not is_traced(steps) and not (np.asarray(steps) >= 0).all():
         raise ValueError(f"resolution is {resolution}, but steps cannot be negative")

@@ -46,8 +46,7 @@ def distances(
     def by_pieces(rows: list[Array], constants: Any) -> tuple[Array, Array]:
         def piece(start: Array, size: int) -> tuple[Array, Array]:
             squares, outside = measure([slice_rows(a, start, size) for a in rows], constants)
-            outside = jnp.where(squares < jnp.inf, outside, jnp.nan)
-            return jnp.where(jnp.isnan(squares), 0, squares), outside
+            return squares, jnp.where(squares < jnp.inf, outside, jnp.nan)
 
         count, width = len(rows[0]), sum(a.shape[1] for a in rows)
         is_small = count * width <= _CPU_UNSPLIT_ELEMENTS
@@ -71,12 +70,13 @@ def _split_lengths(rotated: Array, inside: Array, weight: Array) -> tuple[Array,
     square = jnp.square(rotated * weight)
     parts = [jnp.where(inside, square, 0), jnp.where(inside, 0, square)]
     squares, outside = reduce_each(parts, jnp.add, axis=1)
-    return squares, outside
+    # Products that overflow in both directions leave NaN.
+    return jnp.where(jnp.isnan(squares), jnp.inf, squares), outside
 
 
 @_split_lengths.defjvp
 def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
-    change = 2 * (jnp.where(primals[1], primals[0], 0) * tangents[0]).sum(1)
+    change = 2 * (jnp.where(primals[1], finite_or_zero(primals[0]), 0) * tangents[0]).sum(1)
     return _split_lengths(*primals), (change, jnp.zeros_like(change))
 
 

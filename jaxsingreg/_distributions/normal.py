@@ -197,7 +197,7 @@ def _log_prob(normal: SingularNormal, z: Array, cutoff: float, dtype: np.dtype) 
                 for a in (points, mean, mean_square)
             )
             slack = hidden_spread(covariance, square) + cutoff * (jnp.abs(rows) + jnp.abs(centre))
-            off = (excess_off_support(covariance.span, rows - centre, slack) > 0).any(1)
+            off = (excess_off_support(covariance.span, rows - centre, slack) != 0).any(1)
             return off, ~jnp.isfinite(rows - centre).all(1)
 
         return map_in_pieces(piece, len(points), piece_rows(points.shape[1]))

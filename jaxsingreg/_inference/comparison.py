@@ -15,6 +15,9 @@ from .._regression.status import Checked, Status
 from .outcomes import LikelihoodRatio, likelihood_ratio
 from .restricted import RestrictedFit
 
+# Sizes this close are one response, even if one fit saw it in float32.
+_SAME_RESPONSE = 1e-5
+
 
 class Comparison(Checked):
     """Two fits of the same responses, side by side.
@@ -43,8 +46,8 @@ class Comparison(Checked):
 def compare(first: Fit | RestrictedFit, second: Fit | RestrictedFit) -> Comparison:
     """Compare two fits of the same responses by AIC, BIC and their likelihood ratio.
 
-    Densities on different supports have no ratio. Fits that differ in noise rank, support
-    or number of rows therefore raise `ValueError`, or when traced give NaN and
+    Densities on different supports have no ratio. Fits that differ in noise rank, support,
+    rows or responses therefore raise `ValueError`, or when traced give NaN and
     `Status.INCOMPARABLE`.
 
     Examples
@@ -66,8 +69,8 @@ def compare(first: Fit | RestrictedFit, second: Fit | RestrictedFit) -> Comparis
     if not is_traced(result.status) and int(result.status) & Status.INCOMPARABLE:
         raise ValueError(
             f"these likelihoods cannot be compared: the fits have noise ranks {first.rank} and "
-            f"{second.rank} and {first.nobs:g} and {second.nobs:g} rows. Rank, support and rows "
-            "must agree; a fit with more exact relations is better outright."
+            f"{second.rank} and {first.nobs:g} and {second.nobs:g} rows. Rank, support, rows "
+            "and responses must agree; a fit with more exact relations is better outright."
         )
     return result
 
@@ -75,13 +78,15 @@ def compare(first: Fit | RestrictedFit, second: Fit | RestrictedFit) -> Comparis
 @jax.jit
 def _compare(first: Fit | RestrictedFit, second: Fit | RestrictedFit) -> Comparison:
     a, b = (fit.unrestricted if isinstance(fit, RestrictedFit) else fit for fit in (first, second))
-    slack = a._sampling.slack * a._sampling.unit + b._sampling.slack * b._sampling.unit
+    slack = a._sampling.unit + b._sampling.unit
     kept = [
         norm(product(one.relations, other.cov_factor).T)
         <= product(jnp.abs(one.relations), slack[:, None])[:, 0]
         for one, other in ((a, b), (b, a))
     ]
     same_rows = jnp.abs(a.nobs - b.nobs) <= default_cutoff(a.nobs.dtype) * a.nobs
+    sizes = a._sampling.y_size, b._sampling.y_size
+    same_rows &= jnp.isclose(*sizes, rtol=_SAME_RESPONSE, atol=0).all()
     comparable = (a.rank == b.rank) & same_rows & (kept[0].all() | kept[1].all())
     failed = jnp.isnan(first.nll + second.nll)
 

@@ -13,6 +13,7 @@ from .._core.rank import reveal
 from .._core.span import Span, differentiable_span, span_of_triangle
 
 _CPU_CHUNK_ELEMENTS = 2**14
+_SHORT_BITS = 12
 
 
 class Conditions(NamedTuple):
@@ -36,6 +37,16 @@ class Conditions(NamedTuple):
         allowed = norm(product(self.binding, gap))[None]
         allowed += jax.vmap(lambda row: norm(row[:, None] * error))(self.repeats)
         return (jnp.abs(product(self.repeats, gap)) <= allowed).all()
+
+
+def rounding_in(given: Array, cutoff: float, least: float) -> Array:
+    """`cutoff`, that of the dtype `given` came in; or `least` if it holds only short numbers.
+
+    Weights such as 1 and -0.5 are exact in float32, and must not blur a float64 fit.
+    """
+    given = lax.stop_gradient(given)
+    is_short = lax.reduce_precision(given, jnp.finfo(given.dtype).nexp, _SHORT_BITS) == given
+    return jnp.where(is_short.all(), least, max(cutoff, least)).astype(given.dtype)
 
 
 def sort_conditions(rows: Array, floor: Array, most: Array | None = None) -> Conditions:

@@ -25,7 +25,7 @@ from .._core.results import check_single, describe, status_of
 from .._distributions.tails import f_tail
 from .._regression.result import Fit
 from .._regression.status import Checked, Status
-from .conditions import sort_conditions
+from .conditions import rounding_in, sort_conditions
 from .outcomes import FTest, refuse_on_host
 
 
@@ -92,8 +92,8 @@ def linear_hypothesis(fit: Fit, L: Any, M: Any = None, C: Any = None) -> Hypothe
     L = as_weight_rows("L", L, widths)
     M = None if M is None else as_weight_rows("M", M, {responses: "p"})
     C = _as_values(C, (responses if M is None else len(M), len(L)), fit.coef.dtype)
-    cutoff = max(map(cutoff_for, jax.tree.leaves((fit.coef, L, M, C))))
-    result = _test(fit, L, M, C, cutoff, working_dtype(fit.coef))
+    cutoffs = tuple(map(cutoff_for, (fit.coef, L, L if M is None else M, C)))
+    result = _test(fit, L, M, C, cutoffs, working_dtype(fit.coef))
     refuse_on_host(result.status, Status.NOT_ESTIMABLE, L)
     return result
 
@@ -110,14 +110,15 @@ def _as_values(value: Any, shape: tuple[int, int], dtype: np.dtype) -> Data:
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _test(
-    fit: Fit, L: Array, M: Array | None, C: Array, cutoff: float, dtype: np.dtype
+    fit: Fit, L: Array, M: Array | None, C: Array, cutoffs: tuple[float, ...], dtype: np.dtype
 ) -> Hypothesis:
     fit, L, M, C = cast((fit, L, M, C), dtype)
-    given = jax.tree.leaves((fit.nll, L, M, C))
-    failed = ~jnp.stack([jnp.isfinite(a).all() for a in given]).all()
+    failed = ~jnp.stack([jnp.isfinite(a).all() for a in jax.tree.leaves((fit.nll, L, M, C))]).all()
     fit, L, M, C = finite_or_zero((fit, L, M, C))
     L = jnp.pad(L, ((0, 0), (0, fit.coef.shape[1] + 1 - L.shape[1])))
-    white, rank, df, agrees = _whitened_gap(fit, L, M, jnp.atleast_2d(C), cutoff)
+    given = zip((L, L if M is None else M, C), cutoffs[1:], strict=True)
+    roundings = [rounding_in(weights, cutoff, cutoffs[0]) for weights, cutoff in given]
+    white, rank, df, agrees = _whitened_gap(fit, L, M, jnp.atleast_2d(C), roundings)
 
     # Relations that come from too few rows are not known to hold.
     too_few = (fit.status & jnp.int32(Status.TOO_FEW_SAMPLES) > 0) & (rank == fit.rank)
@@ -127,6 +128,7 @@ def _test(
     flags = {
         Status.NONFINITE: failed,
         Status.TOO_FEW_SAMPLES: too_few & ~failed,
+        Status.NEAR_CUTOFF: (df < len(L)) & fit._sampling.blurs_intercept(roundings[0]),
         Status.NOT_ESTIMABLE: ~estimable & ~failed,
         Status.CONTRADICTORY: ~agrees & ~unusable,
     }
@@ -137,21 +139,21 @@ def _test(
 
 
 def _whitened_gap(
-    fit: Fit, L: Array, M: Array | None, C: Array, cutoff: float
+    fit: Fit, L: Array, M: Array | None, C: Array, roundings: list[Array]
 ) -> tuple[Array, Array, Array, Array]:
     """`T` with `T T'` similar to `E⁻¹H`, both ranks, and whether the hypothesis can hold."""
-    sampling = fit._sampling
+    sampling, (of_terms, of_mixtures, of_values) = fit._sampling, roundings
     coef = jnp.concatenate([fit.coef, fit.intercept[:, None]], axis=1)
     gap, size = product(coef, L.T), product(jnp.abs(coef), jnp.abs(L.T))
     if M is not None:
         gap, size = product(M, gap), product(jnp.abs(M), size)
-    gap, error = gap - C, cutoff * (size + jnp.abs(C))
+    gap, error = gap - C, jnp.maximum(of_terms, of_mixtures) * size + of_values * jnp.abs(C)
 
-    terms = sort_conditions(sampling.whiten(L), cutoff * norm(sampling.magnitude(L).T))
+    terms = sort_conditions(sampling.whiten(L), of_terms * norm(sampling.magnitude(L).T))
     agrees = terms.agree(gap.T, error.T)
     gap, error = product(gap, terms.binding.T), product(error, jnp.abs(terms.binding.T))
 
-    noise = fit.cov_factor / sampling.unit[:, None]
+    noise, slack = fit.cov_factor / sampling.unit[:, None], sampling.slack
     if M is None:
         gap, error = gap / sampling.unit[:, None], error / sampling.unit[:, None]
         # The fit has decided this rank, so the floor is put where it decides nothing.
@@ -160,14 +162,15 @@ def _whitened_gap(
         directions = directions._replace(repeats=directions.repeats * shrink)
     else:
         rows = M * sampling.unit[None]
-        mixtures = sort_conditions(rows, cutoff * norm(rows.T))
+        mixtures = sort_conditions(rows, of_mixtures * norm(rows.T))
         agrees &= mixtures.agree(gap, error)
         binding = mixtures.binding
         gap, error = product(binding, gap), product(jnp.abs(binding), error)
         size = norm(product(product(jnp.abs(binding), jnp.abs(rows)), jnp.abs(noise)).T)
-        directions = sort_conditions(product(product(binding, rows), noise), 1 + cutoff * size)
-        error += cutoff * size[:, None]
-    agrees &= directions.agree(gap, sampling.slack + error)
+        rows = product(binding, rows)
+        directions = sort_conditions(product(rows, noise), 1 + of_mixtures * size)
+        slack = norm((rows * slack[None]).T) + of_mixtures * size
+    agrees &= directions.agree(gap, slack[:, None] + error)
     return product(directions.binding, gap), directions.rank, terms.rank, agrees
 
 

@@ -68,7 +68,8 @@ def likelihood_ratio(
     testable = (df > 0) & (both > 0) & jnp.isfinite(statistic)
     tails = gammaincc(or_one(count) / 2, jnp.where(testable, both / 2, 1))
     tails = jnp.where(statistic == jnp.inf, 0, jnp.where(testable, tails, 1))
-    return LikelihoodRatio(statistic, df, *tails)
+    is_known = jnp.stack([dof > 0, (dof > 0) & (bartlett > 0)])
+    return LikelihoodRatio(statistic, df, *jnp.where(is_known, tails, jnp.nan))
 
 
 def refuse_on_host(status: Any, flags: Status, *given: Any) -> None:

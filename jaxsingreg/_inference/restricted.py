@@ -18,7 +18,7 @@ from .._regression.fit import fit
 from .._regression.linear import Linear
 from .._regression.result import Fit
 from .._regression.status import Status
-from .conditions import sort_conditions
+from .conditions import rounding_in, sort_conditions
 from .iterate import minimise
 from .outcomes import LikelihoodRatio, likelihood_ratio, refuse_on_host
 from .restrictions import Restated, restate
@@ -121,15 +121,15 @@ def fit_restricted(
     widths = {p * n: "p * n"} | ({p * (n + 1): "p * (n + 1)"} if free._sampling.intercept else {})
     restrictions = as_weight_rows("restrictions", restrictions, widths, least=0)
     values = as_vector("values", 0.0 if values is None else values, len(restrictions))
-    cutoff = max(map(cutoff_for, (free.coef, restrictions, values)))
-    result = _restrict(free, restrictions, values, cutoff, max_steps)
+    cutoffs = tuple(map(cutoff_for, (free.coef, restrictions, values)))
+    result = _restrict(free, restrictions, values, cutoffs, max_steps)
     refuse_on_host(result.status, Status.CONTRADICTORY, x, y, restrictions, values)
     return result
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _restrict(
-    free: Fit, restrictions: Array, values: Array, cutoff: float, max_steps: int
+    free: Fit, restrictions: Array, values: Array, cutoffs: tuple[float, ...], max_steps: int
 ) -> RestrictedFit:
     restrictions, values = cast((restrictions, values), free.coef.dtype)
     failed = ~(jnp.isfinite(restrictions).all() & jnp.isfinite(values).all())
@@ -139,7 +139,8 @@ def _restrict(
     given = restrictions.reshape(count, p, restrictions.shape[1] // p)
     given, values = pad_to(given, max(count, 1), p, n + 1), pad_to(values, max(count, 1))
 
-    restated = restate(usable, given, values, cutoff)
+    cutoff = rounding_in(given, cutoffs[1], cutoffs[0])
+    restated = restate(usable, given, values, cutoff, rounding_in(values, cutoffs[2], cutoffs[0]))
     optimum = minimise(restated.rows, restated.target, restated.df, (p, n + 1), max_steps)
     change = restated.change(optimum.step)
     factor = product(usable.cov_factor, optimum.growth.factor)
@@ -150,6 +151,7 @@ def _restrict(
     contradictory = ~restated.agrees & ~failed & ~too_few
     flags = {
         Status.NONFINITE: failed,
+        Status.NEAR_CUTOFF: (restated.df < count) & usable._sampling.blurs_intercept(cutoff),
         Status.CONTRADICTORY: contradictory,
         Status.NOT_CONVERGED: ~optimum.converged & ~failed & restated.agrees,
     }

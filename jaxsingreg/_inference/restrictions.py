@@ -66,8 +66,8 @@ class Restated(NamedTuple):
         return change + apply(self.null_step, left).reshape(change.shape)
 
 
-def restate(fit: Fit, given: Array, values: Array, cutoff: float) -> Restated:
-    """Restate `(k, p, n + 1)` restrictions."""
+def restate(fit: Fit, given: Array, values: Array, cutoff: Array, of_values: Array) -> Restated:
+    """Restate `(k, p, n + 1)` restrictions, given the relative rounding of both sides."""
     count, regressors = len(given), fit.coef.shape[1]
     whitener = pad_to(fit._sampling.whitener, regressors, regressors)
     sampling = dataclasses.replace(fit._sampling, whitener=whitener)
@@ -75,7 +75,7 @@ def restate(fit: Fit, given: Array, values: Array, cutoff: float) -> Restated:
     coef = jnp.concatenate([fit.coef, fit.intercept[:, None]], axis=1).ravel()
     flat, functions = given.reshape(count, -1), given.reshape(-1, given.shape[-1])
     gap = (values - apply(flat, coef))[:, None]
-    error = cutoff * (jnp.abs(values) + apply(jnp.abs(flat), jnp.abs(coef)))[:, None]
+    error = (of_values * jnp.abs(values) + cutoff * apply(jnp.abs(flat), jnp.abs(coef)))[:, None]
 
     def in_units(per_equation: Array) -> Array:
         shape = (count, len(unit), per_equation.shape[-1])
@@ -111,9 +111,8 @@ def restate(fit: Fit, given: Array, values: Array, cutoff: float) -> Restated:
     rounding = cutoff * norm(on_support(product(mix_size, size), jnp.abs(noise)).T)
     rows = on_support(exact_rows, noise)
     binding = sort_conditions(rows, 1 + rounding)
-    agrees &= binding.agree(
-        exact_gap, sampling.slack + product(mix_size, error) + rounding[:, None]
-    )
+    slack = norm((exact_rows * jnp.repeat(sampling.slack, given.shape[-1])[None]).T) + rounding
+    agrees &= binding.agree(exact_gap, slack[:, None] + product(mix_size, error))
     return Restated(
         rows=product(binding.binding, rows),
         target=product(binding.binding, exact_gap)[:, 0],

@@ -9,7 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arithmetic import apply, gram, indices, or_one, pad_to, product, safe_sqrt, symmetric
+from .._core.arithmetic import (
+    apply,
+    gram,
+    indices,
+    norm,
+    or_one,
+    pad_to,
+    product,
+    safe_sqrt,
+    symmetric,
+)
 from .._core.inputs import blank_where
 from .._core.rank import direction_sizes
 from .._core.span import differentiable_cholesky, differentiable_span, span_motion
@@ -23,6 +33,9 @@ from .result import Fit
 from .solve import Estimate, Layout, Options, noise_floor, yardstick
 from .status import Status
 from .uncertainty import Sampling
+
+# A unit is twice what rounding leaves, so this is eight of its own standard errors.
+_STANDARD_ERRORS = 4
 
 
 def assemble(
@@ -84,23 +97,29 @@ def assemble(
         _logpdet=span.logpdet,
         _whitener=span.whitener,
         _floor=lax.stop_gradient(floor),
-        _sampling=_sampling(estimate, solution.whitener, x_mean, options, layout),
+        _sampling=_sampling(
+            estimate, solution.whitener, x_mean, norm(detected.factor.T), options, layout
+        ),
     )
     return blank_where(estimate.failed | bad_options, fit)
 
 
 def _sampling(
-    estimate: Estimate, whitener: Array, x_mean: Array, options: Options, layout: Layout
+    estimate: Estimate,
+    whitener: Array,
+    x_mean: Array,
+    spread: Array,
+    options: Options,
+    layout: Layout,
 ) -> Sampling:
     regressors, scale = layout.regressors, or_one(estimate.scale)
     options, cutoffs = lax.stop_gradient((options, layout.cutoffs(options.rtol)))
     # An all-zero column has no scale of its own, and any will do.
     floor = noise_floor(scale, estimate.basic.coef, layout, options.rtol)
     measure = yardstick(floor, estimate.spread[regressors:], estimate.freedom, options.resolution)
-    unit = FLOORS_ALLOWED * floor
-    rounding = jnp.zeros_like(floor)
+    unit = floating = FLOORS_ALLOWED * floor
     if options.resolution is not None:
-        rounding = jnp.where(options.resolution > 0, measure, 0)
+        unit = jnp.maximum(unit, measure)
     if estimate.axes is not None:
         # The cut lies in the gap between the last direction kept and the first dropped.
         sizes, rank = estimate.axes.sizes, estimate.span.rank
@@ -108,13 +127,19 @@ def _sampling(
         dropped = jnp.where(is_kept, 0, sizes).max()
         kept = jnp.where(is_kept, sizes, jnp.inf).min()
         unit = jnp.maximum(unit, measure * jnp.sqrt(dropped * jnp.minimum(kept, 4 * dropped)))
+    # Rounded digits average out over the rows; floating-point error need not.
+    averaged = or_one(estimate.freedom) ** -0.5
+    averaged = jnp.minimum(
+        averaged, _STANDARD_ERRORS / jnp.sqrt(or_one(estimate.dof).astype(unit.dtype))
+    )
     return Sampling(
         whitener=whitener,
         x_mean=x_mean,
         x_floor=cutoffs[0] * scale[:regressors],
-        rounding=rounding,
-        unit=jnp.maximum(unit, rounding),
-        slack=1 / jnp.sqrt(or_one(estimate.freedom)),
+        y_size=estimate.scale[regressors:],
+        spread=spread,
+        unit=unit,
+        slack=jnp.maximum(averaged, floating / unit),
         intercept=layout.intercept,
     )
 

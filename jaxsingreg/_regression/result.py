@@ -103,7 +103,8 @@ class Fit(Linear):
         """Standard errors of `coef`, with divisor `dof`.
 
         They are zero for a response without noise, and NaN for a coefficient that
-        collinear regressors leave undetermined.
+        collinear regressors leave undetermined. What `rank` or `resolution` dropped
+        still moves the coefficients, so it counts here.
         """
         return _stderr(self, False)
 
@@ -153,7 +154,7 @@ class Fit(Linear):
         return self.rank * self.x_rank + self.rank * (self.rank + 1) // 2
 
     def _errors(self) -> Errors:
-        return Errors.of(self._sampling, self.coef_null_space, self.cov_factor, self.nobs, self.dof)
+        return Errors(self._sampling, self.coef_null_space, self.nobs, self.dof)
 
 
 @host_rule

@@ -39,7 +39,7 @@ def as_options(rank: Any, resolution: Any, rtol: Any, responses: int) -> Options
 
 
 class Layout(NamedTuple):
-    """The columns of the triangle, and the precision in which they came."""
+    """The columns of the triangle, and the precision in which each, or each side, came."""
 
     regressors: int
     intercept: bool
@@ -66,8 +66,8 @@ class Estimate(NamedTuple):
     mean, spread, scale
         Per column of `[x y]`: the mean (zero without an intercept), and the root mean
         square about it and about zero.
-    freedom
-        The share of the rows that the regressors leave to the residuals.
+    dof, freedom
+        The number and the share of the rows that the regressors leave to the residuals.
     detected, kept
         The residual covariance before and after truncation.
     axes
@@ -84,6 +84,7 @@ class Estimate(NamedTuple):
     basic: Solution
     x_rows: Pivoted | None
     x_rank: Array
+    dof: Array
     freedom: Array
     detected: Cholesky
     axes: Axes | None
@@ -99,8 +100,7 @@ def noise_floor(scale: Array, coef: Array, layout: Layout, rtol: Array | None) -
     """The rounding in each residual column, from the size of the terms that cancel."""
     x_cutoff, y_cutoff = layout.cutoffs(rtol)
     x_scale, y_scale = jnp.split(scale, [layout.regressors])
-    terms = apply(transpose(jnp.abs(coef)), x_scale)
-    return as_floor(y_cutoff * y_scale + x_cutoff * terms)
+    return as_floor(y_cutoff * y_scale + apply(transpose(jnp.abs(coef)), x_cutoff * x_scale))
 
 
 def yardstick(floor: Array, spread: Array, freedom: Array, resolution: Array | None) -> Array:
@@ -160,6 +160,7 @@ def solve(triangle: Triangle, options: Options, layout: Layout) -> Estimate:
         basic=fitted.basic,
         x_rows=fitted.x_rows,
         x_rank=jnp.where(failed, 0, x_rank),
+        dof=dof,
         freedom=freedom,
         detected=cholesky_of(detected, floor),
         axes=axes,

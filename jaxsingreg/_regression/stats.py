@@ -57,7 +57,8 @@ class SufficientStats(eqx.Module):
     _tiers: Tiers
     _carriers: Carriers
     # Not static: a scan's carry may start in float64 on the host and go on in float32.
-    _cutoffs: Array
+    # It holds one for x and one for y, or is a pair of vectors with one for each column.
+    _cutoffs: Any
     _regressors: int = eqx.field(static=True)
     _intercept: bool = eqx.field(static=True)
 
@@ -200,13 +201,14 @@ def pool(parts: Carriers, intercept: bool) -> Carriers:
 def fit_compressed(triangle: Triangle, carriers: Carriers, options: Options, layout: Layout) -> Fit:
     """Solve one triangle. Its cutoffs rise to those of its dtype, if it has been rounded."""
     dtype = triangle.factor.dtype
-    cutoffs = lax.stop_gradient(jnp.array(layout[2:], dtype).clip(min=default_cutoff(dtype)))
+    cutoffs = [jnp.array(side, dtype, ndmin=1).clip(default_cutoff(dtype)) for side in layout[2:]]
+    cutoffs = lax.stop_gradient(cutoffs)
     layout = layout._replace(x_cutoff=cutoffs[0], y_cutoff=cutoffs[1])
 
-    def kernel(triangle: Triangle, options: Options, cutoffs: Array, _: Carriers) -> Estimate:
+    def kernel(triangle: Triangle, options: Options, cutoffs: list[Array], _: Carriers) -> Estimate:
         arguments = broadcast_lanes(jax.tree.map(in_lanes, (triangle, options, cutoffs)))
         triangle, options, cutoffs = arguments
-        return solve(triangle, options, layout._replace(x_cutoff=cutoffs[:1], y_cutoff=cutoffs[1:]))
+        return solve(triangle, options, layout._replace(x_cutoff=cutoffs[0], y_cutoff=cutoffs[1]))
 
     columns = triangle.factor.shape[1]
     # The carriers go in so that a JAX which has lost our rules raises; see `tangents`.

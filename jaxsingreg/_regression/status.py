@@ -24,7 +24,7 @@ class Status(enum.IntFlag):
     NOT_CONVERGED = 64
     """`fit_restricted` stopped before its estimates settled."""
     INCOMPARABLE = 128
-    """Two fits differ in noise rank, support or rows."""
+    """Two fits differ in noise rank, support, rows or responses."""
 
 
 ADVICE = {
@@ -55,7 +55,8 @@ ADVICE = {
     ),
     Status.NOT_CONVERGED: "the estimates had not settled. Raise max_steps, or use float64.",
     Status.INCOMPARABLE: (
-        "the fits differ in noise rank, support or rows, so their likelihoods have no ratio."
+        "the fits differ in noise rank, support, rows or responses, so their likelihoods "
+        "have no ratio."
     ),
 }
 

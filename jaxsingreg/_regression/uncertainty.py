@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.arithmetic import norm, or_one, product, safe_sqrt
+from .._core.rank import DOUBTFUL
 from .._distributions.tails import f_tail, t_quantile
 
 # A null vector carries the rounding of its own factorisation on top of the data's.
@@ -23,18 +24,19 @@ class Sampling(eqx.Module):
         `W`, where `W W'` is the pseudo-inverse of the regressors' covariance.
     x_mean, x_floor
         Per regressor: its mean, or zero without an intercept; its rounding.
-    rounding
-        Per response, the spread that floating point or `resolution` explains.
+    y_size, spread
+        Per response: its root mean square, and that of its residuals before truncation.
     unit
-        The same, raised to cover the directions that `rank` dropped.
+        The spread that floating point or `resolution` explains, or that `rank` dropped.
     slack
-        How many units a relation may be broken by, in root mean square.
+        By how many of its units each response may break a relation, in root mean square.
     """
 
     whitener: Array
     x_mean: Array
     x_floor: Array
-    rounding: Array
+    y_size: Array
+    spread: Array
     unit: Array
     slack: Array
     intercept: bool = eqx.field(static=True)
@@ -62,27 +64,22 @@ class Sampling(eqx.Module):
         met = product(self._centred(functions), self.null_rows(null_space)[:, :-1].T)
         return (jnp.abs(met) <= NULL_FLOORS * norm(self.whiten(functions).T)[:, None]).all(1)
 
+    def blurs_intercept(self, cutoff: Array) -> Array:
+        """Whether offsets are so large that this precision cannot tell it from the slopes."""
+        reach = product(jnp.abs(self.x_mean)[None], jnp.abs(self.whitener))
+        return cutoff * norm(reach.T)[0] > 1 / DOUBTFUL[1]
+
     def _centred(self, functions: Array) -> Array:
         return functions[:, :-1] - functions[:, -1:] * self.x_mean[None]
 
 
 class Errors(NamedTuple):
-    """One fit's residual spread per response, its rows, and the degrees of freedom left."""
+    """One fit's sampling error, with its total weight and the degrees of freedom left."""
 
     sampling: Sampling
     null_space: Array
-    spread: Array
     nobs: Array
     dof: Array
-
-    @classmethod
-    def of(
-        cls, sampling: Sampling, null_space: Array, factor: Array, nobs: Array, dof: Array
-    ) -> "Errors":
-        spread = norm(factor.T)
-        return cls(
-            sampling, null_space, jnp.where(spread <= sampling.rounding, 0, spread), nobs, dof
-        )
 
     def stderr(self, functions: Array, new_draw: bool = False) -> Array:
         """`(p, rows)` standard errors of the functions, or of a new response about them."""
@@ -90,7 +87,7 @@ class Errors(NamedTuple):
         if new_draw:
             length = jnp.hypot(length, safe_sqrt(self.nobs))
         known = self.sampling.estimable(functions, self.null_space) & (self.dof > 0)
-        error = self.spread[:, None] * length[None] / jnp.sqrt(or_one(self.dof))
+        error = self.sampling.spread[:, None] * length[None] / jnp.sqrt(or_one(self.dof))
         return jnp.where(known[None], error, jnp.nan)
 
     def interval(self, centre: Array, stderr: Array, level: Array) -> Array:
@@ -103,6 +100,6 @@ class Errors(NamedTuple):
         stderr = self.stderr(functions)
         tail = f_tail((values / or_one(stderr)) ** 2, jnp.ones_like(self.dof), self.dof)
         length = norm(self.sampling.whiten(functions).T)
-        allowed = self.sampling.slack * self.sampling.unit[:, None] * length[None]
+        allowed = (self.sampling.slack * self.sampling.unit)[:, None] * length[None]
         exact = (jnp.abs(values) <= allowed).astype(tail.dtype)
         return jnp.where(stderr > 0, tail, jnp.where(stderr == 0, exact, jnp.nan))

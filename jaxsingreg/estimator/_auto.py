@@ -9,7 +9,7 @@ from .._regression.result import Fit
 from .._regression.stats import SufficientStats
 from ._equations import eliminate
 from ._rounding import Rounding
-from ._table import SAMPLE_ROWS, Table, solve
+from ._table import SAMPLE_ROWS, Table, sample_of, solve
 
 # The weakest direction kept must stand this far above what rounding leaves.
 GAP = 3
@@ -19,6 +19,9 @@ _SPARE_ROWS = 5
 _ROWS_PER_MISS = 200
 # Rows far larger than the rest hold more floating-point error than the floor, a mean.
 _FLOORS_PER_ROW = 8
+# Estimated weights this near whole numbers are taken for them.
+_WHOLE = 0.1
+_STANDARD_ERRORS = 4
 
 
 class Decision(NamedTuple):
@@ -72,11 +75,30 @@ def _judge(table: Table, stats: SufficientStats, rounding: Rounding) -> Decision
 
     relations = np.asarray(fit.relations[: len(fit.cov) - rank])
     relations = eliminate(relations, np.maximum(rounding.step, fit._floor))[0]
+    if any(_differ_as_counts(table, fit, row, rounding.step) for row in relations):
+        return decision._replace(doubt="the whole numbers differ as counts do, not as rounded ones")
     missed = misses(table.residuals(fit, relations), relations, table.y, rounding, fit)
     broken = np.flatnonzero((missed > 1).any(0))
     is_exception = len(broken) <= rows // _ROWS_PER_MISS
     doubt = "" if is_exception else f"it does not explain {len(broken):,} of the rows"
     return decision._replace(broken=broken, doubt=doubt)
+
+
+def _differ_as_counts(table: Table, fit: Fit, relation: np.ndarray, step: np.ndarray) -> bool:
+    """Whether a plain sum of whole numbers misses its total in a way that rounding would not.
+
+    Rounding keeps two equal numbers equal, and misses a longer sum as often high as low.
+    """
+    weights = np.rint(relation)
+    used = weights != 0
+    if (np.abs(relation - weights) > _WHOLE).any() or not (step[used] == 1).all():
+        return False
+    rows = sample_of(len(table.y))
+    total = table.y[rows] @ weights - table.x[rows] @ np.rint(weights @ fit.coef)
+    if not 0 < np.ptp(total) <= used.sum() or (total != np.rint(total)).any():
+        return False
+    bias = abs(total.mean() - np.rint(total.mean()))
+    return used.sum() == 2 or bias > _STANDARD_ERRORS * total.std() / math.sqrt(len(total))
 
 
 def misses(

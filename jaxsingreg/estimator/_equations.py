@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.rank import default_cutoff
 from .._regression.result import Fit
 from ._table import root_of
 
@@ -19,7 +20,7 @@ _LENIENCE, _LENIENCE_TIMES_ROWS = 1.5, 20
 # In few rows the best misfit may by luck be several times less than what rounding leaves.
 _LUCK_TIMES_ROWS = 30
 _CANCELLED = 1e-9
-_MOST_DIGITS = 10
+_MOST_DIGITS = 14
 
 
 class Equation(NamedTuple):
@@ -59,8 +60,8 @@ class Equation(NamedTuple):
 
 
 def _number(value: float) -> str:
-    is_short = math.isclose(_rounded(value, _MOST_DIGITS), value, rel_tol=1e-14)
-    return f"{value:.{_MOST_DIGITS if is_short else 6}g}"
+    is_short = _rounded(value, 6) == _rounded(value, _MOST_DIGITS)
+    return f"{value:.{6 if is_short else _MOST_DIGITS}g}"
 
 
 def _term(weight: float, name: str) -> str:
@@ -89,7 +90,7 @@ def equations_of(
     """The relations among the regressors, and those that involve a response."""
     root, (p, n) = root_of(plain), fit.coef.shape
     size = np.hypot.reduce(root, axis=0)
-    floor = size * np.repeat(plain["cutoffs"], [1 + n, p])
+    floor = size * np.r_[default_cutoff(np.float64), plain["cutoffs"]]
     scale = np.maximum(np.maximum(np.hypot.reduce(root[1:], axis=0), floor), 1e-280)
     data = _Data(
         root, np.where(size > 0, size, 1), floor, np.pad(steps, (1 + n, 0)), int(plain["rows_used"])

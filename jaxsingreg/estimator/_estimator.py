@@ -157,7 +157,8 @@ class SingularRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if len(x) != len(y):
             raise ValueError(f"X has {len(x)} rows but y has {len(y)}")
         intercept = as_flag("fit_intercept", self.fit_intercept)
-        table, positions = Table(x, y, None, intercept, self.rtol), np.arange(len(y))
+        cutoffs = regressors.cutoffs, responses.cutoffs
+        table, positions = Table(x, y, None, intercept, self.rtol, cutoffs), np.arange(len(y))
         if sample_weight is None:
             return table, positions
         if np.isscalar(sample_weight):

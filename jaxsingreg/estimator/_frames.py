@@ -7,16 +7,19 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.utils import check_array
 
+from .._core.rank import default_cutoff
+
 _MOST_NAMED = 10
 
 
 class Columns(NamedTuple):
-    """Finite numbers `(rows, columns)`, with the names and row labels that they came with."""
+    """Finite numbers `(rows, columns)`, with the names, labels and precision that they came in."""
 
     values: np.ndarray
     names: list[str] | None
     index: Any
     is_vector: bool
+    cutoffs: np.ndarray
 
     def labels(self, prefix: str) -> list[str]:
         return self.names or [f"{prefix}{i}" for i in range(self.values.shape[1])]
@@ -40,6 +43,7 @@ def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1)
     frame = nw.from_native(data, allow_series=True, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame; collect it first")
+    single = None
     names, index, is_vector = None, None, isinstance(frame, nw.Series)
     if isinstance(frame, nw.Series):
         frame = frame.alias(frame.name or "").to_frame()
@@ -47,6 +51,7 @@ def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1)
         # The numbers that pandas gives to unnamed columns would read as constants.
         if not any(isinstance(column, int) or column == "" for column in frame.columns):
             names = [str(column) for column in frame.columns]
+        single = np.array([dtype == nw.Float32 for dtype in frame.schema.values()], bool)
         data, index = _numbers(name, frame), nw.maybe_get_index(frame)
         data, fewest = data[:, 0] if is_vector else data, min(fewest, int(vector_allowed))
     elif isinstance(data, np.ma.MaskedArray):
@@ -58,7 +63,10 @@ def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1)
     )
     if values.ndim == 0:
         raise ValueError(f"{name} is a scalar, but needs one row per sample")
-    columns = Columns(values.reshape(len(values), -1), names, index, values.ndim == 1)
+    matrix = values.reshape(len(values), -1)
+    single = np.full(matrix.shape[1], values.dtype == np.float32) if single is None else single
+    cutoffs = np.where(single, default_cutoff(np.float32), default_cutoff(np.float64))
+    columns = Columns(matrix, names, index, values.ndim == 1, cutoffs)
     _refuse_missing(name, columns)
     return columns
 

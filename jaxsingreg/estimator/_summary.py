@@ -184,8 +184,12 @@ def _design_rank(fit: Fit, plain: dict[str, Any], rtol: float | None) -> str:
     n, constant = plain["regressors"], int(plain["intercept"])
     x, rank = root_of(plain)[:, 1 : 1 + n], int(fit.x_rank) - constant
     size = np.hypot.reduce(x, axis=0)
-    cutoff = plain["cutoffs"][0] if rtol is None else max(rtol, np.finfo(float).eps ** 2)
-    sizes = np.linalg.svd(x[1:] / np.where(size > 0, size, 1), compute_uv=False) / cutoff
+    cutoff = (
+        plain["cutoffs"][: plain["regressors"]]
+        if rtol is None
+        else max(rtol, np.finfo(float).eps ** 2)
+    )
+    sizes = np.linalg.svd(x[1:] / np.where(size > 0, size, 1) / cutoff, compute_uv=False)
     verdict = "in doubt" if (sizes[:rank] < GAP).any() else "clear"
     return f"Design rank {rank + constant} of {n + constant}, {verdict}{_margins(sizes, rank)}"
 

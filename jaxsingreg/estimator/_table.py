@@ -1,11 +1,11 @@
 """The rows of a fit, their compression, and the plain form in which it is stored."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from .._core.host import in_float64
 from .._core.inputs import Rows, padded
@@ -35,6 +35,7 @@ class Table(NamedTuple):
     weights: np.ndarray | None
     intercept: bool
     rtol: float | None
+    cutoffs: tuple[np.ndarray, np.ndarray]
 
     def take(self, rows: np.ndarray) -> "Table":
         weights = None if self.weights is None else self.weights[rows]
@@ -45,8 +46,10 @@ class Table(NamedTuple):
         x, y, weights = padded(Rows(self.x, self.y, self.weights), max(len(self.y), SAMPLE_ROWS))
         with in_float64():
             if x.size + y.size <= READ_ELEMENTS:
-                return from_chunk(x, y, weights, self.intercept, 0)
-            return SufficientStats.from_data(x, y, intercept=self.intercept, weights=weights)
+                stats = from_chunk(x, y, weights, self.intercept, 0)
+            else:
+                stats = SufficientStats.from_data(x, y, intercept=self.intercept, weights=weights)
+        return dataclasses.replace(stats, _cutoffs=self.cutoffs)
 
     def residuals(self, fit: Fit, directions: Any) -> np.ndarray:
         """The residuals along each row of `directions`, as `(directions, rows)`."""
@@ -66,18 +69,19 @@ def as_plain(stats: SufficientStats) -> dict[str, Any]:
     """The statistics as NumPy arrays and numbers. Pickles hold this, so keep its meaning.
 
     `factor`, `shift`, `nobs` and `rows_used` are those of the `Triangle` of `[1 x y]`, and
-    `cutoffs` the relative rounding of `x` and of `y`.
+    `cutoffs` the relative rounding of each column of `[x y]`.
     """
     with in_float64():
         triangle = jax.tree.map(np.array, _combined(stats))
     layout = {"regressors": stats._regressors, "intercept": stats._intercept}
-    return triangle._asdict() | layout | {"cutoffs": np.array(stats._cutoffs)}
+    return triangle._asdict() | layout | {"cutoffs": np.concatenate(stats._cutoffs)}
 
 
 def from_plain(plain: dict[str, Any]) -> SufficientStats:
     triangle = Triangle(*(plain[field] for field in ("factor", "shift", "nobs", "rows_used")))
+    cutoffs = tuple(np.split(plain["cutoffs"], [plain["regressors"]]))
     with in_float64():
-        return _restored(triangle, plain["cutoffs"], plain["regressors"], plain["intercept"])
+        return _restored(triangle, cutoffs, plain["regressors"], plain["intercept"])
 
 
 def root_of(plain: dict[str, Any]) -> np.ndarray:
@@ -97,6 +101,6 @@ def _combined(stats: SufficientStats) -> Triangle:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _restored(triangle: Triangle, cutoffs: Array, n: int, intercept: bool) -> SufficientStats:
+def _restored(triangle: Triangle, cutoffs: Any, n: int, intercept: bool) -> SufficientStats:
     carriers = carriers_of(triangle, intercept)
     return SufficientStats(one_tier(triangle), carriers, cutoffs, n, intercept)
