@@ -204,3 +204,6 @@ def test_equations_keep_every_digit_that_matters():
     elapsed = np.random.default_rng(0).integers(0, 10**6, 200)
     y = pd.DataFrame({"elapsed": elapsed, "ms": elapsed + 1712345678901})
     assert fit(None, y).summary().relations == ["ms = elapsed + 1712345678901"]
+    start = 17 * 10**11 + np.random.default_rng(1).integers(0, 10**9, 200)
+    y = pd.DataFrame({"start": start, "span": elapsed // 50, "end": start + elapsed // 50 + 12})
+    assert fit(None, y).summary().relations == ["end = start + span + 12"]

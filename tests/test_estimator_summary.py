@@ -60,7 +60,7 @@ def test_collinear_regressors_are_named():
         (lambda x, y: {"d": 0}, {"d = 0"}),
         (lambda x, y: {"d": (y.a + y.b + y.c) / 3}, {"3 d = a + b + c"}),
         (lambda x, y: {"d": 1.8 * y.a + 32}, {"d = 1.8 a + 32"}),
-        (lambda x, y: {"d": np.pi * x.u - 1}, {"d = 3.1415926535898 u - 1"}),
+        (lambda x, y: {"d": np.pi * x.u - 1}, {"d = 3.14159 u - 1"}),
         (lambda x, y: {"c": 1e12 * y.a, "d": 1e-12 * y.b}, {"c = 1e+12 a", "b = 1e+12 d"}),
         (lambda x, y: {"b": y.a, "c": x.u, "d": x.v}, {"b = a", "c = u", "d = v"}),
     ],

@@ -20,7 +20,7 @@ _LENIENCE, _LENIENCE_TIMES_ROWS = 1.5, 20
 # In few rows the best misfit may by luck be several times less than what rounding leaves.
 _LUCK_TIMES_ROWS = 30
 _CANCELLED = 1e-9
-_MOST_DIGITS = 14
+_MOST_DIGITS, _SHOWN_DIGITS = 10, 6
 
 
 class Equation(NamedTuple):
@@ -53,15 +53,18 @@ class Equation(NamedTuple):
         sides = [sorted(side, key=lambda i: i < self.regressors) for side in sides]
         left, right = (" + ".join(_term(abs(weights[i]), names[i]) for i in s) for s in sides)
         if not right:
-            right = _number(0.0 - constant)
+            right = _number(0.0 - constant, self.spread)
         elif constant:
-            right += f" {'-' if constant > 0 else '+'} {_number(abs(constant))}"
+            right += f" {'-' if constant > 0 else '+'} {_number(abs(constant), self.spread)}"
         return f"{left} = {right}"
 
 
-def _number(value: float) -> str:
-    is_short = _rounded(value, 6) == _rounded(value, _MOST_DIGITS)
-    return f"{value:.{6 if is_short else _MOST_DIGITS}g}"
+def _number(value: float, beside: float = math.inf) -> str:
+    """A short value in full; otherwise to six digits of itself, or of `beside` if smaller."""
+    if math.isclose(_rounded(value, _MOST_DIGITS), value, rel_tol=1e-14):
+        return f"{value:.{_MOST_DIGITS}g}"
+    more = max(round(math.log10(abs(value)) - math.log10(beside)), 0) if beside < abs(value) else 0
+    return f"{value:.{min(_SHOWN_DIGITS + more, 15)}g}"
 
 
 def _term(weight: float, name: str) -> str:
@@ -203,7 +206,8 @@ class _Data(NamedTuple):
                 others = self._needed(summed, others, limit)
                 return self._round(self.refit(summed, others), others, limit)
 
-        terms = self._needed(alone, terms, limit)
+        # Beside a large offset the constant looks idle, until the slopes are rounded.
+        terms = sorted({*self._needed(alone, terms, limit), *(i for i in terms if i == 0)})
         weights = self.refit(alone, terms)
         unit = min((i for i in (subject, *terms) if i >= first), key=lambda i: abs(weights[i]))
         free = [i for i in (subject, *terms) if i != unit]
@@ -240,6 +244,7 @@ class _Data(NamedTuple):
         nudge[index] = 1
         weights, nudge = self.refit(weights, free), self.refit(nudge, free)
         candidates = [_rounded(value, digits) for digits in range(1, _MOST_DIGITS + 1)]
+        candidates = [0.0] * (index == 0) + candidates
         for candidate in [round(value), *candidates] if 0.5 < abs(value) < 10 else candidates:
             trial = weights + (candidate - value) * nudge
             trial[index] = candidate
