@@ -151,3 +151,15 @@ def test_no_wrong_rank_in_100_000_draws_of_the_first_system(dtype):
     close(fits.coef[:, 0] - fits.coef[:, 1] - [0.9, 1, -1], 0, tolerance)
     close(fits.cov / fits.cov[:, :1, :1], 1, tolerance)
     assert abs(fits.cov.mean() - 0.7) < 0.02
+
+
+@given(st.integers(0, 10**6), st.integers(1, 5))
+def test_wide_designs_with_empty_columns(seed, rank):
+    rng = np.random.default_rng(seed)
+    x, y = np.zeros((6, 9)), rng.normal(size=(6, 3))
+    x[:, rng.choice(9, rank + 1, replace=False)] = rng.normal(size=(6, rank)) @ rng.normal(
+        size=(rank, rank + 1)
+    )
+    fit = jsr.fit(x, y, intercept=True)
+    assert fit.x_rank == rank + 1
+    close(fit.coef.T, np.linalg.pinv(x - x.mean(0), 1e-11) @ y, 1e-8)

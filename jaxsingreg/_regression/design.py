@@ -102,7 +102,7 @@ def _by_interpolation(x: Array, y: Array, floor: Array) -> tuple[LeastSquares, A
     x_rows = Pivoted(x, position, jnp.full_like(position[0], rows))
     span = span_of_triangle(x_rows, thin=True)
     # The best square of columns is within about sqrt(size) of the smallest singular value.
-    inverse_square = jnp.square(span.whitener * floor[:, None]).sum(0).sum(0)
+    inverse_square = jnp.square(span.whitener * floor.max(0)[None, None]).sum(0).sum(0)
     safe = inverse_square * (rows * regressors) < DOUBTFUL[1] ** -2
     solution = Solution(product(span.whitener, y), span.whitener, span.relations)
     result = LeastSquares(
