@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .arithmetic import pad_to
 from .host import holds_jax, is_traced, is_widened
 from .rank import default_cutoff
 
@@ -143,11 +144,16 @@ def padded(rows: Rows, count: int) -> Rows:
         return rows
     xp = jnp if holds_jax(rows) else np
     weights = xp.ones(len(rows.x), rows.x.dtype) if rows.weights is None else rows.weights
-    x, y, weights = (
-        xp.pad(a, [(0, count - len(a))] + [(0, 0)] * (a.ndim - 1))
-        for a in (rows.x, rows.y, weights)
-    )
-    return Rows(x, y, weights)
+
+    def longer(a: Any) -> Data:
+        if xp is jnp:
+            return pad_to(a, count)
+        # One copy pads and leaves the row-major order that JAX wants.
+        result = np.zeros((count, *a.shape[1:]), a.dtype)
+        result[: len(a)] = a
+        return result
+
+    return Rows(longer(rows.x), longer(rows.y), longer(weights))
 
 
 def _as_weights(value: Any, rows: int, first_row: int) -> Data:

@@ -1,6 +1,6 @@
 """Read frames, series and arrays, and refuse by name what is not a number."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -48,11 +48,12 @@ def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1)
     if isinstance(frame, nw.Series):
         frame = frame.alias(frame.name or "").to_frame()
     if isinstance(frame, nw.DataFrame):
+        schema = frame.schema
         # The numbers that pandas gives to unnamed columns would read as constants.
-        if not any(isinstance(column, int) or column == "" for column in frame.columns):
-            names = [str(column) for column in frame.columns]
-        single = np.array([dtype == nw.Float32 for dtype in frame.schema.values()], bool)
-        data, index = _numbers(name, frame), nw.maybe_get_index(frame)
+        if not any(isinstance(column, int) or column == "" for column in schema):
+            names = [str(column) for column in schema]
+        single = np.array([isinstance(dtype, nw.Float32) for dtype in schema.values()], bool)
+        data, index = _numbers(name, frame, schema), nw.maybe_get_index(frame)
         data, fewest = data[:, 0] if is_vector else data, min(fewest, int(vector_allowed))
     elif isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
@@ -71,8 +72,7 @@ def read(name: str, data: Any, *, vector_allowed: bool = False, fewest: int = 1)
     return columns
 
 
-def _numbers(name: str, frame: nw.DataFrame[Any]) -> np.ndarray:
-    schema = frame.schema
+def _numbers(name: str, frame: nw.DataFrame[Any], schema: Mapping[str, Any]) -> np.ndarray:
     others = [
         f"{column!r} ({dtype})"
         for column, dtype in schema.items()
