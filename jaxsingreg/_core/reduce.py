@@ -24,7 +24,8 @@ _UNTHREADED_ELEMENTS = 8192
 _UNMIXED_ROWS = 24
 _UNMIXED_LAPACK_ROWS = 104
 _CPU_CHUNK_ELEMENTS = 2**19
-_CPU_CHUNK_TRIANGLE_ELEMENTS = 16_000
+# Larger chunks make XLA thread the small products with a shared design, which costs more.
+_CPU_CHUNK_TRIANGLE_ELEMENTS = 12_000
 # Up to this size Gram-Schmidt beats a LAPACK call per problem, and it rounds a little less.
 _GRAM_SCHMIDT_COLUMNS = 8
 _GRAM_SCHMIDT_ROWS = 64
