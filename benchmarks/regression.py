@@ -50,7 +50,8 @@ def with_cov(rng: np.random.Generator, count: int, p: int) -> tuple[np.ndarray, 
 
 
 def numpy_lstsq(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-    return finish(np, np.linalg.lstsq(x, y)[0], x, y)
+    # NumPy would judge float32 data by the cutoff of float64.
+    return finish(np, np.linalg.lstsq(x, y, np.finfo(x.dtype).eps * max(x.shape))[0], x, y)
 
 
 def _estimates(function: Any) -> Any:
