@@ -279,7 +279,10 @@ CASES = [
 
 
 def regression(dtype: np.dtype, rounds: int) -> None:
-    run_cases("Regression, distributions and inference", CASES, dtype, rounds)
+    # SciPy takes a singular covariance that was rounded to float32 for an indefinite one.
+    refused = () if dtype == np.float64 else ("log_prob", "nll")
+    cases = [case._replace(host_peers={}) if case.name in refused else case for case in CASES]
+    run_cases("Regression, distributions and inference", cases, dtype, rounds)
 
 
 TABLES = {"regression": regression}
